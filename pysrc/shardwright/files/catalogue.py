@@ -1,0 +1,71 @@
+"""A folder of built-in TOML files that users can extend with their own."""
+
+import re
+from collections.abc import Mapping
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from shardwright.errors import InputError, suggestion
+from shardwright.files.text import PathLike, read_toml
+
+
+class Catalogue:
+    """Finds an entry by name, alias or path.
+
+    A file may start from a built-in entry with `base = "name"`, and list other `aliases`.
+    """
+
+    def __init__(self, noun: str, folder: Path) -> None:
+        self._noun = noun
+        self._folder = folder
+
+    def names(self) -> list[str]:
+        return sorted(_read_folder(self._folder))
+
+    def find(self, name: str) -> str | None:
+        """The built-in name that `name` spells, whatever its case and punctuation."""
+        return _spellings(self._folder).get(_plain(name))
+
+    def fields(self, source: PathLike) -> dict[str, Any]:
+        if isinstance(source, str) and (name := self.find(source)):
+            return self._over_base(_read_folder(self._folder)[name], name)
+        path = Path(source)
+        if path.suffix.lower() == ".toml" or path.is_file():
+            return self._over_base(read_toml(path), path.stem)
+        raise InputError(f"{self._unknown(str(source))} Or give the path of a TOML file.")
+
+    def _over_base(self, entry: Mapping[str, Any], name: str) -> dict[str, Any]:
+        fields: dict[str, Any] = {}
+        if "base" in entry:
+            if not (base := self.find(str(entry["base"]))):
+                raise InputError(f"{name}: base: {self._unknown(str(entry['base']))}")
+            fields = self.fields(base)
+        fields["name"] = name
+        for key, value in entry.items():
+            if isinstance(value, dict) and isinstance(fields.get(key), dict):
+                fields[key] = fields[key] | value
+            elif key not in ("base", "aliases"):
+                fields[key] = value
+        return fields
+
+    def _unknown(self, name: str) -> str:
+        return f"unknown {self._noun} {name!r}. {suggestion(name, self.names())}"
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\s_-]", "", name.lower())
+
+
+@cache
+def _read_folder(folder: Path) -> dict[str, dict[str, Any]]:
+    return {path.stem: read_toml(path) for path in folder.glob("*.toml")}
+
+
+@cache
+def _spellings(folder: Path) -> dict[str, str]:
+    return {
+        _plain(spelling): name
+        for name, entry in _read_folder(folder).items()
+        for spelling in (name, *entry.get("aliases", ()))
+    }

@@ -1,0 +1,25 @@
+"""Builds the C++ core. Everything else is declared in pyproject.toml."""
+
+import os
+from glob import glob
+
+from pybind11.setup_helpers import ParallelCompile, Pybind11Extension
+from setuptools import setup
+
+# Fused multiply-add would make results differ between processors.
+flags = ["-O3", "-ffp-contract=off", "-Wall", "-Wextra", "-Wpedantic", "-pthread"]
+if os.environ.get("SHARDWRIGHT_WERROR"):
+    flags.append("-Werror")
+
+core = Pybind11Extension(
+    "shardwright._core",
+    sorted(glob("csrc/**/*.cpp", recursive=True)),
+    depends=sorted(glob("csrc/**/*.hpp", recursive=True)),
+    include_dirs=["csrc"],
+    cxx_std=20,
+    extra_compile_args=flags,
+    extra_link_args=["-pthread"],
+)
+
+ParallelCompile("SHARDWRIGHT_BUILD_JOBS").install()
+setup(ext_modules=[core])
