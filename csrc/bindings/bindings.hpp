@@ -1,0 +1,67 @@
+#pragma once
+
+#include <pybind11/numpy.h>
+#include <pybind11/pybind11.h>
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "common/errors.hpp"
+#include "common/interrupt.hpp"
+
+namespace shardwright::bindings {
+
+namespace py = pybind11;
+
+/// A contiguous array. Other strides and losslessly convertible types are copied on the way in.
+template <class Value>
+using Array = py::array_t<Value, py::array::c_style>;
+
+/// Stands for any length in the `shape` of `view`.
+inline constexpr py::ssize_t any = -1;
+
+/// The array's values, after a check of its shape.
+template <class Value>
+std::span<const Value> view(const char* name, const Array<Value>& array,
+                            std::initializer_list<py::ssize_t> shape = {any}) {
+    if (array.ndim() != std::ssize(shape)) {
+        reject(name, " has ", array.ndim(), " axes; it must have ", shape.size());
+    }
+    py::ssize_t axis = 0;
+    for (py::ssize_t length : shape) {
+        if (length != any && array.shape(axis) != length) {
+            reject("axis ", axis, " of ", name, " has length ", array.shape(axis), "; it must be ",
+                   length);
+        }
+        ++axis;
+    }
+    if (reinterpret_cast<std::uintptr_t>(array.data()) % alignof(Value) != 0) {
+        reject(name, " is not aligned in memory; pass a copy");
+    }
+    return {array.data(), static_cast<std::size_t>(array.size())};
+}
+
+template <class Value>
+std::span<Value> writable(Array<Value>& array) {
+    return {array.mutable_data(), static_cast<std::size_t>(array.size())};
+}
+
+template <class Value>
+Array<Value> to_array(const std::vector<Value>& values) {
+    return Array<Value>(std::ssize(values), values.data());
+}
+
+/// Runs `work(Interrupt)` with the GIL released. Polling raises KeyboardInterrupt after Ctrl-C.
+template <class Work>
+auto without_gil(Work work) {
+    py::gil_scoped_release released;
+    return work(Interrupt([] {
+        py::gil_scoped_acquire held;
+        if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+    }));
+}
+
+void bind_engine(py::module_& module);
+
+}  // namespace shardwright::bindings

@@ -1,0 +1,41 @@
+"""Turns what callers pass into the contiguous arrays that the core takes."""
+
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from shardwright.errors import ArrayError
+
+Floats: TypeAlias = NDArray[np.float64]
+Indices: TypeAlias = NDArray[np.int32]
+Counts: TypeAlias = NDArray[np.int64]
+Flags: TypeAlias = NDArray[np.bool_]
+
+
+def as_floats(name: str, values: ArrayLike) -> Floats:
+    return np.require(_numbers(name, values), np.float64, "CA")
+
+
+def as_indices(name: str, values: ArrayLike) -> Indices:
+    """Refuses what a cast would change: fractions, NaN and numbers past 32 bits."""
+    array = _numbers(name, values)
+    with np.errstate(invalid="ignore"):
+        indices: Indices = np.require(array, np.int32, "CA")
+    if array.dtype != np.int32 and (changed := indices != array).any():
+        entry = np.argwhere(changed)[0]
+        raise ArrayError(
+            f"{name}{entry.tolist()} is {array[tuple(entry)]}; "
+            "it must be a whole number that fits in 32 bits"
+        )
+    return indices
+
+
+def _numbers(name: str, values: ArrayLike) -> NDArray[Any]:
+    try:
+        array = np.asarray(values)
+    except ValueError as error:
+        raise ArrayError(f"{name} must be a rectangular array of numbers: {error}") from error
+    if array.dtype.kind not in "biuf":
+        raise ArrayError(f"{name} holds values of type {array.dtype}; it must hold real numbers")
+    return array
