@@ -1,0 +1,20 @@
+"""Find the best way to split training over GPUs, and predict step time and memory."""
+
+from shardwright.errors import InputError, NothingFitsError, ShardwrightError
+from shardwright.hardware import Calibration, Hardware, load_calibration, load_hardware
+from shardwright.timeline import TaskGraph, Timeline
+from shardwright.version import VERSION
+
+__version__ = VERSION
+
+__all__ = [
+    "Calibration",
+    "Hardware",
+    "InputError",
+    "NothingFitsError",
+    "ShardwrightError",
+    "TaskGraph",
+    "Timeline",
+    "load_calibration",
+    "load_hardware",
+]

@@ -1,0 +1,41 @@
+"""Options that several commands share, so that one idea has one flag."""
+
+from pathlib import Path
+from typing import Annotated, TypeAlias
+
+from typer import Option
+
+CLUSTER = "Cluster"
+OUTPUT = "Output"
+
+Gpu: TypeAlias = Annotated[
+    str,
+    Option(help="A built-in GPU (a100, h100, b200, ...) or a TOML file.", rich_help_panel=CLUSTER),
+]
+Gpus: TypeAlias = Annotated[int, Option(help="How many GPUs.", rich_help_panel=CLUSTER)]
+GpusPerNode: TypeAlias = Annotated[
+    int | None, Option(help="GPUs in one machine.", rich_help_panel=CLUSTER)
+]
+NetworkGbps: TypeAlias = Annotated[
+    float | None,
+    Option(help="Network speed for each GPU, in gigabits a second.", rich_help_panel=CLUSTER),
+]
+LatencyUs: TypeAlias = Annotated[
+    float | None, Option(help="Network latency, in microseconds.", rich_help_panel=CLUSTER)
+]
+MemoryGib: TypeAlias = Annotated[
+    float | None, Option(help="Memory of each GPU, in GiB.", rich_help_panel=CLUSTER)
+]
+CalibrationFile: TypeAlias = Annotated[
+    Path | None,
+    Option("--calibration", help="A file from `shardwright calibrate`.", rich_help_panel=CLUSTER),
+]
+
+GlobalBatch: TypeAlias = Annotated[int, Option(help="Samples in one optimizer step.")]
+
+Json: TypeAlias = Annotated[
+    bool, Option("--json", help="Print one JSON value and nothing else.", rich_help_panel=OUTPUT)
+]
+Out: TypeAlias = Annotated[
+    Path | None, Option(help="Save the plan to this JSON file.", rich_help_panel=OUTPUT)
+]

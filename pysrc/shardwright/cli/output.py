@@ -1,0 +1,25 @@
+"""Prints a result as tables or as JSON."""
+
+import json
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from rich.console import Console
+
+from shardwright.files.display import Section
+
+
+class Result(Protocol):
+    def to_dict(self) -> dict[str, Any]: ...
+
+    def sections(self) -> Sequence[Section]: ...
+
+
+def show(result: Result, *, as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(result.to_dict(), indent=2, allow_nan=False))
+        return
+    console = Console(highlight=False)
+    if not console.is_terminal:
+        console.width = max(console.width, 120)
+    console.print(result)

@@ -1,0 +1,53 @@
+"""Kernel times. Each formula takes numbers or arrays, and Numba can compile it as it is."""
+
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import numpy as np
+
+Dtype: TypeAlias = Literal["fp32", "bf16", "fp8", "fp4"]
+Numbers: TypeAlias = Any
+"""A number, or an array of them. Arrays broadcast."""
+
+BYTES_PER_VALUE: dict[Dtype, float] = {"fp32": 4, "bf16": 2, "fp8": 1, "fp4": 0.5}
+
+
+class KernelRates(NamedTuple):
+    """What one GPU delivers at one precision. See `Hardware` for the shape terms."""
+
+    latency_s: float
+    memory_bytes_per_s: float
+    value_bytes: float
+    gemm_flops_per_s: float
+    gemm_idle_outputs: float
+    gemm_ramp_depth: float
+    attention_flops_per_s: float
+    attention_overhang_keys: float
+    attention_idle_rows: float
+
+
+def memory_bound_time(moved_bytes: Numbers, rates: KernelRates) -> Numbers:
+    """One kernel that reads and writes `moved_bytes` in all."""
+    return rates.latency_s + moved_bytes / rates.memory_bytes_per_s
+
+
+def gemm_time(m: Numbers, n: Numbers, k: Numbers, count: Numbers, rates: KernelRates) -> Numbers:
+    """`count` products [m, k] × [k, n] in one kernel: a roofline with a rounded knee."""
+    outputs = 1.0 * count * m * n
+    flops = 2 * (outputs + rates.gemm_idle_outputs) * (k + rates.gemm_ramp_depth)
+    # Products of low-precision operands are written in 16 bits.
+    moved = rates.value_bytes * count * k * (m + n) + max(rates.value_bytes, 2.0) * outputs
+    compute_s = flops / rates.gemm_flops_per_s
+    memory_s = moved / rates.memory_bytes_per_s
+    return rates.latency_s + np.cbrt(compute_s**3 + memory_s**3)
+
+
+def attention_time(rows: Numbers, keys: Numbers, head_dim: Numbers, rates: KernelRates) -> Numbers:
+    """A fused attention forward pass: `rows` queries over all heads, each seeing `keys` keys."""
+    scores = (rows + rates.attention_idle_rows) * (keys + rates.attention_overhang_keys)
+    flops = 4 * scores * (head_dim + SOFTMAX_WIDTH) * 128 / (128 + SOFTMAX_WIDTH)
+    return rates.latency_s + flops / rates.attention_flops_per_s
+
+
+SOFTMAX_WIDTH = 110
+"""A score's softmax costs as much as this many more columns of the two products. From the H100
+rows of NVIDIA's aiconfigurator at head sizes 64 and 128; `attention_efficiency` is that at 128."""

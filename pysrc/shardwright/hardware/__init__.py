@@ -1,0 +1,15 @@
+"""GPUs, their links and calibrations, as data."""
+
+from shardwright.hardware.calibration import Calibration, Fit, load_calibration
+from shardwright.hardware.spec import GPUS, GpuSource, Hardware, Speeds, load_hardware
+
+__all__ = [
+    "GPUS",
+    "Calibration",
+    "Fit",
+    "GpuSource",
+    "Hardware",
+    "Speeds",
+    "load_calibration",
+    "load_hardware",
+]

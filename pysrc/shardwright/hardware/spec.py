@@ -1,0 +1,134 @@
+"""One kind of GPU, and how a cluster of them is wired."""
+
+from pathlib import Path
+from typing import Self, TypeAlias
+
+from pydantic import model_validator
+
+from shardwright.errors import InputError
+from shardwright.files.catalogue import Catalogue
+from shardwright.files.checked import Checked, Count, Efficiency, NotNegative, Positive
+from shardwright.files.text import PathLike
+
+GPUS = Catalogue("GPU", Path(__file__).parent / "gpus")
+
+MAX_GPUS = 1 << 20
+
+
+class Hardware(Checked):
+    """A GPU with its share of the cluster's links. The defaults are typical of the fitted GPUs."""
+
+    name: str
+    calibrated: bool = False
+    """Whether the efficiencies below were fitted to measurements of this GPU."""
+
+    memory_gib: Positive
+    """What CUDA reports as the device's total."""
+    hbm_gb_per_s: Positive
+    bf16_tflops: Positive
+    """Dense tensor-core peak, also for fp16."""
+    fp32_tflops: Positive | None = None
+    """Dense peak for fp32 operands (TF32). Half of bf16 if unset."""
+    fp8_tflops: Positive | None = None
+    fp4_tflops: Positive | None = None
+
+    gpus_per_node: Count = 8
+    nvlink_domain: Count | None = None
+    """GPUs that reach each other over NVLink (or PCIe). One node if unset."""
+    nvlink_gb_per_s: Positive
+    """One direction, for each GPU. On a machine without NVLink, the PCIe rate."""
+    network_gbps: Positive
+    """Gigabits a second in one direction, for each GPU."""
+
+    kernel_latency_us: NotNegative = 3.0
+    """The least time that a kernel holds the GPU."""
+    hbm_efficiency: Efficiency = 0.85
+    """Share of the HBM rate that a streaming kernel reaches."""
+    gemm_efficiency: Efficiency = 0.8
+    """Share of peak that a large, isolated matrix product reaches."""
+    fp8_gemm_efficiency: Efficiency = 0.7
+    """The same for fp8 and fp4 operands."""
+    gemm_idle_outputs: NotNegative = 5e5
+    """Output elements that the SMs left idle by the last wave could have computed."""
+    gemm_ramp_depth: NotNegative = 100
+    """A tile's prologue and epilogue, as extra length of the summed axis."""
+    attention_efficiency: Efficiency = 0.6
+    """Share of peak that this GPU's best attention kernel reaches on long sequences."""
+    attention_overhang_keys: NotNegative = 200
+    """Masked keys in diagonal tiles, and a tile's ramp, as extra keys for each query."""
+    attention_idle_rows: NotNegative = 5e3
+    """Query rows that the SMs left idle by the last wave could have computed."""
+    portable_attention_share: Efficiency = 1.0
+    """Speed of kernels written for Ampere (FlashAttention-2) over this GPU's best."""
+    sustained_share: Efficiency = 0.9
+    """Tensor-core speed in steady training over that in isolated runs: clocks fall with power."""
+
+    nvlink_efficiency: Efficiency = 0.75
+    """Bus bandwidth of a large collective over the link's rate."""
+    nvlink_latency_us: NotNegative = 8.0
+    """The start-up of a collective."""
+    nvlink_hop_us: NotNegative = 0.5
+    """Each further step around the ring."""
+    nvlink_ramp: NotNegative = 0.6
+    """Weight of the time that a chunked transfer takes to fill its pipeline (2 for a pure ring)."""
+    network_efficiency: Efficiency = 0.85
+    """Bus bandwidth of a large collective over the NICs' rate."""
+    network_latency_us: NotNegative = 15.0
+    """One hop between nodes."""
+
+    @model_validator(mode="after")
+    def _domain_holds_whole_nodes(self) -> Self:
+        if self.domain_size % self.gpus_per_node and self.gpus_per_node % self.domain_size:
+            raise InputError(
+                f"nvlink_domain ({self.domain_size}) must be a multiple or a divisor of "
+                f"gpus_per_node ({self.gpus_per_node}); change one of them."
+            )
+        return self
+
+    @property
+    def domain_size(self) -> int:
+        return self.nvlink_domain or self.gpus_per_node
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """What a result that rests on this hardware should say."""
+        if self.calibrated:
+            return ()
+        return (f"{self.name} has no kernel measurements: its efficiencies are assumed.",)
+
+
+class Speeds(Checked):
+    """How fast a software stack runs each kind of work, over the hardware's own figures."""
+
+    gemm: Positive = 1.0
+    attention: Positive = 1.0
+    memory: Positive = 1.0
+    nvlink: Positive = 1.0
+    network: Positive = 1.0
+
+
+GpuSource: TypeAlias = Hardware | PathLike
+
+
+def load_hardware(
+    gpu: GpuSource,
+    *,
+    gpus_per_node: int | None = None,
+    network_gbps: float | None = None,
+    latency_us: float | None = None,
+    memory_gib: float | None = None,
+) -> Hardware:
+    """A built-in GPU by name, or one from a TOML file, with the cluster's own figures on top.
+
+    >>> load_hardware("H100", network_gbps=200).network_gbps
+    200.0
+    """
+    hardware = gpu if isinstance(gpu, Hardware) else Hardware.parse(GPUS.fields(gpu), gpu)
+    changes = {
+        "gpus_per_node": gpus_per_node,
+        "network_gbps": network_gbps,
+        "network_latency_us": latency_us,
+        "memory_gib": memory_gib,
+    }
+    given = {field: value for field, value in changes.items() if value is not None}
+    return hardware.replace(**given) if given else hardware
