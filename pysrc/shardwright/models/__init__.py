@@ -1,0 +1,1 @@
+"""What is trained: transformers by their dimensions, and any model as a graph of layers."""

@@ -1,0 +1,51 @@
+"""Finds a transformer by name, path or Hugging Face id."""
+
+import re
+from pathlib import Path
+from typing import TypeAlias
+
+from shardwright.errors import InputError, suggestion
+from shardwright.files.catalogue import Catalogue
+from shardwright.files.text import PathLike, read_json
+from shardwright.models.transformer.huggingface import from_config
+from shardwright.models.transformer.shape import Transformer
+
+MODELS = Catalogue("model", Path(__file__).parent / "builtin")
+
+ModelSource: TypeAlias = Transformer | PathLike
+
+
+def load_model(model: ModelSource) -> Transformer:
+    """A built-in name, a `config.json` or its folder, a TOML file, or a Hugging Face id.
+
+    >>> load_model("llama-3.1-8b").parameters
+    8030261248
+    """
+    if isinstance(model, Transformer):
+        return model
+    path = Path(model)
+    if (isinstance(model, str) and MODELS.find(model)) or path.suffix.lower() == ".toml":
+        return Transformer.parse(MODELS.fields(model), model)
+    if path.exists() or path.suffix.lower() == ".json":
+        config = path / "config.json" if path.is_dir() else path
+        name = config.absolute().parent.name if config.stem == "config" else config.stem
+        return from_config(read_json(config), name, config)
+    if isinstance(model, str) and re.fullmatch(r"\w[\w.-]*/[\w.-]+", model):
+        return from_config(read_json(_download_config(model)), model, model)
+    raise InputError(
+        f"unknown model {str(model)!r}. {suggestion(str(model), MODELS.names())} "
+        "Or give a config.json, its folder, or a Hugging Face id (owner/name)."
+    )
+
+
+def _download_config(repository: str) -> str:
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return hf_hub_download(repository, "config.json")
+    except Exception as error:  # the hub's errors share no base class
+        raise InputError(
+            f"{repository!r} is not a path here, and Hugging Face gave no config.json for it "
+            f"({type(error).__name__}). Check the id and the connection; for a gated model, run "
+            "`hf auth login`, or pass the path of a downloaded config.json."
+        ) from error
