@@ -2,6 +2,7 @@
 
 from shardwright.errors import InputError, NothingFitsError, ShardwrightError
 from shardwright.hardware import Calibration, Hardware, load_calibration, load_hardware
+from shardwright.models.graph import GraphBuilder, LayerGraph, load_graph
 from shardwright.timeline import TaskGraph, Timeline
 from shardwright.version import VERSION
 
@@ -9,12 +10,15 @@ __version__ = VERSION
 
 __all__ = [
     "Calibration",
+    "GraphBuilder",
     "Hardware",
     "InputError",
+    "LayerGraph",
     "NothingFitsError",
     "ShardwrightError",
     "TaskGraph",
     "Timeline",
     "load_calibration",
+    "load_graph",
     "load_hardware",
 ]

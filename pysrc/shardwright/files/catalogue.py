@@ -25,7 +25,7 @@ class Catalogue:
 
     def find(self, name: str) -> str | None:
         """The built-in name that `name` spells, whatever its case and punctuation."""
-        return _spellings(self._folder).get(_plain(name))
+        return _spellings(self._folder).get(plain_name(name))
 
     def fields(self, source: PathLike) -> dict[str, Any]:
         if isinstance(source, str) and (name := self.find(source)):
@@ -53,7 +53,7 @@ class Catalogue:
         return f"unknown {self._noun} {name!r}. {suggestion(name, self.names())}"
 
 
-def _plain(name: str) -> str:
+def plain_name(name: str) -> str:
     return re.sub(r"[\s_-]", "", name.lower())
 
 
@@ -65,7 +65,7 @@ def _read_folder(folder: Path) -> dict[str, dict[str, Any]]:
 @cache
 def _spellings(folder: Path) -> dict[str, str]:
     return {
-        _plain(spelling): name
+        plain_name(spelling): name
         for name, entry in _read_folder(folder).items()
         for spelling in (name, *entry.get("aliases", ()))
     }

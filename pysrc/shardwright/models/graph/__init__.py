@@ -1,0 +1,40 @@
+"""Any model as a graph of layers, for the burst and sharding planners."""
+
+from shardwright.models.graph.builder import GraphBuilder
+from shardwright.models.graph.built_in import NETWORKS
+from shardwright.models.graph.columns import as_image
+from shardwright.models.graph.graph import MAX_LAYERS, LayerGraph, Precision
+from shardwright.models.graph.layer import (
+    Kind,
+    Layer,
+    Parameter,
+    Shape,
+    Tensor,
+    Timing,
+    Window,
+    Work,
+    format_shape,
+)
+from shardwright.models.graph.loading import GraphSource, ShapeSource, load_graph, parse_shape
+
+__all__ = [
+    "MAX_LAYERS",
+    "NETWORKS",
+    "GraphBuilder",
+    "GraphSource",
+    "Kind",
+    "Layer",
+    "LayerGraph",
+    "Parameter",
+    "Precision",
+    "Shape",
+    "ShapeSource",
+    "Tensor",
+    "Timing",
+    "Window",
+    "Work",
+    "as_image",
+    "format_shape",
+    "load_graph",
+    "parse_shape",
+]

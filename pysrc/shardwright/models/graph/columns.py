@@ -1,0 +1,100 @@
+"""A graph as NumPy arrays, which vectorised code and Numba read alike."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardwright.models.graph.layer import Layer, Work
+
+Records: TypeAlias = NDArray[Any]
+
+_WHOLE_FIELDS = (
+    "kind",  # Kind.code
+    "channels",  # the output, as an image: see `as_image`
+    "height",
+    "width",
+    "in_channels",  # the first input, likewise
+    "in_height",
+    "in_width",
+    "reach_height",  # the window, with dilation; 1 where there is none
+    "reach_width",
+    "stride_height",
+    "stride_width",
+    "padding_height",
+    "padding_width",
+    "output_values",
+    "input_values",  # of all inputs
+    "parameters",  # tied ones are counted at their first layer
+    "trainable_parameters",
+    "per_sample",
+    "backward_products",  # matrix products in backward for each one in forward: 0, 1 or 2
+    "needs_gradient",
+    "first_timing",  # the layer's rows of the timings are first_timing:end_timing
+    "end_timing",
+)
+LAYER_RECORD = np.dtype(
+    [(name, np.int64) for name in _WHOLE_FIELDS]
+    + [(name, np.float64) for name in Work.model_fields]
+)
+TIMING_RECORD = np.dtype(
+    [(name, np.int64) for name in ("height", "width", "outputs", "inputs", "batch")]
+    + [("forward_s", np.float64), ("backward_s", np.float64)]
+)
+
+
+def as_image(shape: Sequence[int]) -> tuple[int, int, int]:
+    """(channels, height, width) of any shape. Tokens count as height.
+
+    >>> as_image((64, 56, 28)), as_image((197, 768)), as_image((1000,))
+    ((64, 56, 28), (768, 197, 1), (1000, 1, 1))
+    """
+    if len(shape) >= 3:
+        return shape[0], shape[1], math.prod(shape[2:])
+    return math.prod(shape[-1:]), math.prod(shape[:-1]), 1
+
+
+def layer_columns(layers: Sequence[Layer], needs_gradient: Sequence[bool]) -> Records:
+    rows, first_timing = [], 0
+    for layer, needed in zip(layers, needs_gradient, strict=True):
+        window = layer.window
+        trainable = sum(p.values for p in layer.parameters if p.trainable)
+        gradients = sum(needs_gradient[source] for source in layer.inputs)
+        gradients += bool(trainable or layer.tied_parameters)
+        rows.append(
+            (
+                layer.kind.code,
+                *as_image(layer.output_shape),
+                *as_image(layer.input_shapes[0] if layer.input_shapes else ()),
+                *(window.reach + window.stride + window.padding if window else (1, 1, 1, 1, 0, 0)),
+                layer.output_values,
+                sum(map(math.prod, layer.input_shapes)),
+                layer.parameter_count,
+                trainable,
+                layer.per_sample,
+                min(2, gradients) * needed,
+                needed,
+                first_timing,
+                first_timing + len(layer.times),
+                *(getattr(layer.work, name) for name in Work.model_fields),
+            )
+        )
+        first_timing += len(layer.times)
+    return _frozen(rows, LAYER_RECORD)
+
+
+def timing_columns(layers: Sequence[Layer]) -> Records:
+    rows = [
+        (*t.ways, t.batch, *((math.inf,) * 2 if t.out_of_memory else (t.forward_s, t.backward_s)))
+        for layer in layers
+        for t in sorted(layer.times, key=lambda timing: (timing.ways, timing.batch))
+    ]
+    return _frozen(rows, TIMING_RECORD)
+
+
+def _frozen(rows: Sequence[tuple[Any, ...]], record: np.dtype[Any]) -> Records:
+    array = np.array(rows, dtype=record)
+    array.flags.writeable = False
+    return array

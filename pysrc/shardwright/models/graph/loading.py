@@ -1,0 +1,80 @@
+"""Finds the graph that a name or a path stands for."""
+
+import re
+from collections.abc import Sequence
+from functools import lru_cache
+from pathlib import Path
+from typing import TypeAlias
+
+from shardwright.errors import InputError, suggestion
+from shardwright.files.catalogue import plain_name
+from shardwright.files.envelope import unwrap
+from shardwright.files.text import PathLike, read_json
+from shardwright.models.graph.builder import GraphBuilder
+from shardwright.models.graph.built_in import NETWORKS
+from shardwright.models.graph.graph import GRAPH_KIND, LayerGraph
+from shardwright.models.graph.layer import Shape
+from shardwright.models.graph.profile_file import read_profile
+
+GraphSource: TypeAlias = LayerGraph | PathLike
+ShapeSource: TypeAlias = str | Sequence[int]
+
+
+def load_graph(source: GraphSource, *, input_shape: ShapeSource | None = None) -> LayerGraph:
+    """A built-in graph by name, a saved graph or a layer profile. It never runs code.
+
+    >>> load_graph("ResNet-50", input_shape="3x80x80")
+    <LayerGraph resnet50: 175 layers, 25,557,032 parameters>
+    """
+    shape = None if input_shape is None else parse_shape(input_shape)
+    if isinstance(source, str) and (name := _built_in_name(source)):
+        return _built_in(name, shape or NETWORKS[name].input_shape)
+    graph = source if isinstance(source, LayerGraph) else _read(source)
+    if shape is not None and shape not in graph.layers[0].input_shapes:
+        raise InputError(
+            f"{graph.name} was made for another input than {input_shape}, and its shapes are "
+            "fixed. Leave out the input shape, or give a built-in graph or a PyTorch factory."
+        )
+    return graph
+
+
+def parse_shape(shape: ShapeSource) -> Shape:
+    """
+    >>> parse_shape("3x80x80"), parse_shape("3, 80, 80"), parse_shape([128])
+    ((3, 80, 80), (3, 80, 80), (128,))
+    """
+    sizes = re.split(r"[xX×,*]", shape.strip("()[] ")) if isinstance(shape, str) else shape
+    texts = [str(size).strip() for size in sizes]
+    if not texts or not all(re.fullmatch(r"0*[1-9][0-9]{0,8}", text) for text in texts):
+        raise InputError(
+            f"the input shape is {shape!r}; give whole sizes from 1, without the batch, "
+            "such as 3x224x224."
+        )
+    return tuple(map(int, texts))
+
+
+def _built_in_name(text: str) -> str | None:
+    for name, network in NETWORKS.items():
+        if plain_name(text) in map(plain_name, (name, *network.aliases)):
+            return name
+    return None
+
+
+@lru_cache(maxsize=32)
+def _built_in(name: str, input_shape: Shape) -> LayerGraph:
+    net = GraphBuilder(name)
+    NETWORKS[name].write(net, net.input(input_shape))
+    return net.build()
+
+
+def _read(source: PathLike) -> LayerGraph:
+    path = Path(source)
+    if path.suffix.lower() != ".json" and not path.is_file():
+        raise InputError(
+            f"unknown graph {str(source)!r}. {suggestion(str(source), NETWORKS)} Or give the path "
+            "of a JSON file, or package.module:factory for a PyTorch model."
+        )
+    document = read_json(path)
+    if isinstance(document, dict) and "format_version" in document:
+        return LayerGraph.from_dict(unwrap(document, source, GRAPH_KIND)[1], source)
+    return read_profile(document, source)
