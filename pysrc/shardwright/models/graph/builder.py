@@ -165,7 +165,7 @@ class GraphBuilder:
             fields = traits.activation(
                 x.shape, from_output=from_output, in_place=function == "relu"
             )
-            return self._add(name, [x], x.shape, fields)
+            return self._add(name, [x], x.shape, fields | {"op": function})
 
     def batch_norm(self, x: Value, *, name: str = "bn") -> Value:
         with self._naming(name):
@@ -303,8 +303,10 @@ class GraphBuilder:
         # A module without weights can be called again; one with weights is a new module.
         module = ".".join(self._path) if functional else unique if weights else path
         ordered = sorted(sources, key=lambda source: source.layer is None)
-        parameters = [Parameter(name=f"{unique}.{k}", shape=s) for k, s in (weights or {}).items()]
-        own = {
+        parameters = [
+            Parameter(name=f"{unique}.{k}", shape=tuple(s)) for k, s in (weights or {}).items()
+        ]
+        own: Fields = {
             "id": len(self._layers),
             "name": unique,
             "module": module,

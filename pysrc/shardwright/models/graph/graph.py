@@ -136,7 +136,7 @@ class LayerGraph(Displayed):
 
     def to_dict(self) -> dict[str, Any]:
         """The body of a saved graph."""
-        header = _Saved(**self.__getstate__() | {"layers": ()})
+        header = _Saved.parse(self.__getstate__() | {"layers": ()}, self.name)
         layers = [layer.model_dump(mode="json", exclude_defaults=True) for layer in self.layers]
         return header.model_dump(mode="json", exclude_defaults=True) | {"layers": layers}
 
@@ -150,7 +150,7 @@ class LayerGraph(Displayed):
                 Layer.parse(entry, label_of(entry, position))
                 for position, entry in enumerate(saved.layers)
             )
-            return cls(**dict(saved) | {"layers": layers})
+            return cls(layers=layers, **{key: value for key, value in saved if key != "layers"})
         except InputError as error:
             raise InputError(f"{source}: {error}") from None
 

@@ -129,6 +129,8 @@ class Layer(Checked):
     """What results call the layer: its position, unless a file numbered it otherwise."""
     name: str
     kind: Kind
+    op: str = ""
+    """Which function it is, where the kind does not say: `gelu`, `mul`, `bmm`."""
     module: str = ""
     """The path of the innermost module that runs it; empty for the model itself."""
 

@@ -122,7 +122,7 @@ def _layer(
         shapes = tuple(rows[i].output_shape for i in inputs) or (profile.input_shape or (),)
     name = row.name or f"{row.kind}_{row.id}"
     try:
-        fields = {
+        fields: traits.Fields = {
             "id": row.id,
             "name": name,
             "inputs": inputs,
@@ -132,17 +132,18 @@ def _layer(
             "placeholder": not row.measured,
         }
         if row.layer is not None:
-            return Layer(**row.layer | fields | {"kind": row.kind})
+            fields["kind"] = row.kind
+            return Layer(**row.layer | fields)
         return Layer(**fields, module=name, parameters=_weights(row, name), **_traits(row, shapes))
     except InputError as error:
         raise InputError(f"{row.label}: {error}") from None
 
 
-def _weights(row: _Row, name: str) -> list[Parameter]:
+def _weights(row: _Row, name: str) -> tuple[Parameter, ...]:
     """The file gives a count alone. It becomes flat tensors, each short enough for a `Shape`."""
     whole, rest = divmod(row.param_count, 2**30)
     shapes = {"weights": (whole, 2**30), "weight": (rest,)}
-    return [Parameter(name=f"{name}.{k}", shape=shape) for k, shape in shapes.items() if shape[0]]
+    return tuple(Parameter(name=f"{name}.{k}", shape=s) for k, s in shapes.items() if s[0])
 
 
 def _timings(row: _Row, batches: Sequence[int]) -> list[Timing]:

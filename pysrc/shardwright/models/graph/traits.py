@@ -17,7 +17,8 @@ Pair: TypeAlias = int | Sequence[int]
 
 def window(kernel: Pair, stride: Pair = 1, padding: Pair = 0, dilation: Pair = 1) -> Window:
     given = {"kernel": kernel, "stride": stride, "padding": padding, "dilation": dilation}
-    return Window(**{key: (v, v) if isinstance(v, int) else v for key, v in given.items()})
+    pairs: Fields = {key: (v, v) if isinstance(v, int) else v for key, v in given.items()}
+    return Window(**pairs)
 
 
 def image(shape: Shape) -> tuple[int, int, int]:
