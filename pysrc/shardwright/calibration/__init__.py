@@ -1,0 +1,1 @@
+"""Fits constants to a user's own measurements."""
