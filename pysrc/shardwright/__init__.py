@@ -3,6 +3,7 @@
 from shardwright.errors import InputError, NothingFitsError, ShardwrightError
 from shardwright.hardware import Calibration, Hardware, load_calibration, load_hardware
 from shardwright.models.graph import GraphBuilder, LayerGraph, load_graph
+from shardwright.pytorch import from_torch
 from shardwright.timeline import TaskGraph, Timeline
 from shardwright.version import VERSION
 
@@ -18,6 +19,7 @@ __all__ = [
     "ShardwrightError",
     "TaskGraph",
     "Timeline",
+    "from_torch",
     "load_calibration",
     "load_graph",
     "load_hardware",

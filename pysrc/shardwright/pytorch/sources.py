@@ -1,8 +1,44 @@
 """Turns anything that a command takes as GRAPH into a layer graph."""
 
-from shardwright.models.graph import GraphSource, LayerGraph, ShapeSource, load_graph
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from shardwright.errors import InputError
+from shardwright.models.graph import GraphSource, LayerGraph, ShapeSource, load_graph, parse_shape
+from shardwright.pytorch.extra import require_torch
+
+if TYPE_CHECKING:
+    from torch import nn
+
+_FACTORY = re.compile(r"([\w.]+|.+\.py):[\w.]+")
 
 
-def resolve_graph(source: GraphSource, *, input_shape: ShapeSource | None = None) -> LayerGraph:
-    """The graph for a GRAPH argument. Commands call this, not `load_graph`."""
-    return load_graph(source, input_shape=input_shape)
+def from_torch(module: "nn.Module", example_inputs: Any, *, name: str | None = None) -> LayerGraph:
+    """The layer graph of one training pass of `module`, which is left as it is.
+
+    `example_inputs` is a tensor, a tuple of arguments or a dict of keywords. The first axis of
+    its first tensor is the batch. The pass runs on the meta device, so it needs no memory.
+    """
+    require_torch("Capturing a model")
+    from shardwright.pytorch.capture.assembly import capture
+
+    return capture(module, example_inputs, name or type(module).__name__)
+
+
+def resolve_graph(
+    source: GraphSource, *, input_shape: ShapeSource | None = None, allow_code: bool = True
+) -> LayerGraph:
+    """As `load_graph`, and also a PyTorch model given as `package.module:factory`.
+
+    A factory is code. Pass `allow_code=False` for a `source` that was read from a file.
+    """
+    if not isinstance(source, str) or not _FACTORY.fullmatch(source) or Path(source).is_file():
+        return load_graph(source, input_shape=input_shape)
+    if not allow_code:
+        raise InputError(f"{source!r} would run code. If you trust it, pass --allow-code.")
+    shape = None if input_shape is None else parse_shape(input_shape)
+    require_torch(source)
+    from shardwright.pytorch.capture.factory import run_factory
+
+    return from_torch(*run_factory(source, shape), name=source)

@@ -1,5 +1,6 @@
 """Any model as a graph of layers, for the burst and sharding planners."""
 
+from shardwright.models.graph import traits
 from shardwright.models.graph.builder import GraphBuilder
 from shardwright.models.graph.built_in import NETWORKS
 from shardwright.models.graph.columns import as_image
@@ -37,4 +38,5 @@ __all__ = [
     "format_shape",
     "load_graph",
     "parse_shape",
+    "traits",
 ]

@@ -1,0 +1,211 @@
+"""Turns a recording into a layer graph, by following which op last wrote each storage."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardwright.errors import InputError
+from shardwright.models.graph import Kind, Layer, LayerGraph, Parameter, Shape, Tensor, traits
+from shardwright.pytorch.capture.known_values import storage_of, tensors_in
+from shardwright.pytorch.capture.op_traits import describe, main_operand
+from shardwright.pytorch.capture.recording import Op, Recording, record
+from shardwright.pytorch.capture.sizes import Sizes
+
+_READS_ITS_OWN_SHAPE = frozenset(
+    {Kind.CONV, Kind.CONV_TRANSPOSE, Kind.MAX_POOL, Kind.AVG_POOL, Kind.ADAPTIVE_POOL}
+    | {Kind.LINEAR, Kind.BATCH_NORM}
+)
+"""Splits of these follow the axes of their input, so a view before them is a layer."""
+
+
+def capture(module: nn.Module, example_inputs: Any, name: str) -> LayerGraph:
+    if not isinstance(module, nn.Module):
+        raise InputError(f"cannot capture {name}: it is not a torch.nn.Module.")
+    if isinstance(example_inputs, Mapping):
+        example_inputs = dict(example_inputs)
+    if not any(tensor.dim() and tensor.numel() for tensor in tensors_in(example_inputs)):
+        raise InputError(
+            f"cannot capture {name}: the example inputs hold no batch. Give a tensor, or a tuple "
+            "or a dict of them, with the batch first."
+        )
+    with torch.inference_mode(False):
+        return _Assembly(record(module, example_inputs, name)).graph(name)
+
+
+@dataclass(kw_only=True, slots=True)
+class _Draft:
+    """A layer, while later ones can still add to it."""
+
+    fields: traits.Fields
+    node: int = -1
+    reads: list[int] = field(default_factory=list)
+    """The storage behind each of its `input_shapes`."""
+    writes: int = 0
+
+    def extend(self, key: str, *more: object) -> None:
+        self.fields[key] = [*self.fields.get(key, ()), *more]
+
+
+class _Assembly:
+    def __init__(self, recording: Recording) -> None:
+        self._recording = recording
+        self._sizes = Sizes(recording)
+        model = recording.model
+        self._weights = {storage_of(p): (name, p) for name, p in model.named_parameters()}
+        self._state = self._weights.keys() | map(storage_of, model.buffers())
+        self._data = {storage_of(tensor): tensor for tensor in recording.inputs}
+        self._drafts: list[_Draft] = []
+        self._writer: dict[int, int] = {}
+        self._owned: set[str] = set()
+
+    def graph(self, name: str) -> LayerGraph:
+        for op in self._layer_ops():
+            self._add(op)
+        if not self._drafts:
+            raise InputError(f"cannot capture {name}: its forward pass computes nothing to train.")
+        self._place_saved_tensors()
+        notes = self._place_idle_state()
+        layers = tuple(
+            Layer(id=index, name=label, **draft.fields)
+            for index, (draft, label) in enumerate(zip(self._drafts, self._names(), strict=True))
+        )
+        inputs = tuple(self._sizes.tensor("input", tensor) for tensor in self._recording.inputs)
+        return LayerGraph(name=name, layers=layers, inputs=inputs, notes=notes)
+
+    def _layer_ops(self) -> Iterator[Op]:
+        """Leaves out masks, positions and tables: they would tie every block to the first."""
+        ops, first = self._recording.ops, self._recording.inputs[0]
+        read = {storage_of(tensor) for op in ops for tensor in op.operands}
+        saved = {storage_of(tensor) for _, tensor in self._recording.saved}
+        learnt = set(self._weights)
+        signal = {storage_of(first)} if first.is_floating_point() else set()
+        for op in ops:
+            sources, target = set(map(storage_of, op.operands)), storage_of(op.outputs[0])
+            # Autograd copies what an in-place op is about to overwrite. That is no layer.
+            is_backup = op.name == "clone" and target in saved and target not in read
+            if target in self._state or is_backup or op.name.endswith("_like") or "new_" in op.name:
+                continue
+            if sources & learnt:
+                learnt.update(map(storage_of, op.outputs))
+                yield op
+            elif sources & signal and op.outputs[0].is_floating_point():
+                signal.add(target)
+                yield op
+
+    def _add(self, op: Op) -> None:
+        output, sizes = op.outputs[0], self._sizes
+        fields = describe(op, sizes.shape, lambda tensor: storage_of(tensor) in self._weights)
+        first = main_operand(op)
+        operands = {storage_of(t): t for t in tensors_in([first, op.operands])}
+        writers = {key: self._writer[key] for key in operands if key in self._writer}
+        viewed = fields["kind"] in _READS_ITS_OWN_SHAPE
+        if viewed and first is not None and (key := storage_of(first)) in writers:
+            writers[key] = self._viewed_as(writers[key], sizes.shape(first), op.module)
+
+        target = storage_of(output)
+        if in_place := target in writers:
+            writers = {target: writers[target]} | writers
+        if target in operands and output.numel() < sizes.whole(output).numel():
+            fields["output_shape"] = sizes.shape(sizes.whole(output))
+        # What is no layer's output counts as data, if the layer has nothing else to read.
+        data = {
+            key: tensor
+            for key, tensor in operands.items()
+            if key in self._data or (not writers and tensor is first and key not in self._state)
+        }
+        data = {key: tensor for key, tensor in data.items() if key not in writers}
+        shapes = [self._drafts[index].fields["output_shape"] for index in writers.values()]
+        draft = _Draft(node=op.node, reads=[*writers, *data], writes=target, fields=fields)
+        fields.update(
+            op=op.name,
+            module=op.module,
+            inputs=list(writers.values()),
+            input_shapes=shapes + [sizes.shape(tensor) for tensor in data.values()],
+            # Losses are computed in 32 bits at any precision.
+            output_value_bytes=4 if op.name == "log_softmax" else sizes.value_bytes(output),
+            per_sample=sizes.is_per_sample(output),
+            in_place=in_place,
+        )
+        self._claim_weights(draft, operands)
+        for tensor in op.outputs:
+            self._writer[storage_of(tensor)] = len(self._drafts)
+        self._drafts.append(draft)
+
+    def _viewed_as(self, index: int, shape: Shape, module: str) -> int:
+        source = self._drafts[index].fields
+        if source["output_shape"] == shape:
+            return index
+        fields = traits.reshape() | {
+            key: source[key] for key in ("output_value_bytes", "per_sample")
+        }
+        fields.update(op="view", module=module.rpartition(".")[0], output_shape=shape)
+        fields.update(inputs=[index], input_shapes=[source["output_shape"]])
+        self._drafts.append(_Draft(fields=fields))
+        return len(self._drafts) - 1
+
+    def _claim_weights(self, draft: _Draft, storages: Iterable[int]) -> None:
+        used = [self._weights[key] for key in storages if key in self._weights]
+        for name, weight in sorted(used, key=lambda entry: entry[0].endswith("bias")):
+            if name in self._owned:
+                draft.extend("tied_parameters", name)
+            else:
+                self._owned.add(name)
+                draft.extend("parameters", _parameter(name, weight, weight.requires_grad))
+
+    def _place_saved_tensors(self) -> None:
+        by_node: dict[int, list[_Draft]] = defaultdict(list)
+        for draft in self._drafts:
+            by_node[draft.node].append(draft)
+        outputs = {draft.writes: draft for draft in self._drafts}
+        counted, latest = set(self._state), self._drafts[0]
+        for node, tensor in self._recording.saved:
+            key, near = storage_of(tensor), by_node[node]
+            latest = near[0] if near else latest
+            saver = next((draft for draft in near if key in (draft.writes, *draft.reads)), None)
+            if saver and key != saver.writes and (key in outputs or key in self._data):
+                if saver.reads.index(key) not in saver.fields.get("saved_inputs", ()):
+                    saver.extend("saved_inputs", saver.reads.index(key))
+            elif key in outputs:
+                (saver or outputs[key]).fields["saves_output"] = True
+            elif key not in counted and key not in self._data and tensor.numel():
+                # The first layer to save a shared table is the last to need it.
+                counted.add(key)
+                statistics = latest.fields["kind"] == Kind.BATCH_NORM
+                latest.extend("saved_extras", self._sizes.extra(tensor, statistics=statistics))
+
+    def _place_idle_state(self) -> tuple[str, ...]:
+        """Buffers and unused weights take memory too. Each goes to a layer of its module."""
+        first_of = {draft.fields["module"]: draft for draft in reversed(self._drafts)}
+        for name, buffer in self._recording.model.named_buffers():
+            width = buffer.element_size()
+            held = Tensor(name=name, values=buffer.numel(), value_bytes=width, per_sample=False)
+            first_of.get(name.rpartition(".")[0], self._drafts[0]).extend("buffers", held)
+        unused = [(n, p) for n, p in self._weights.values() if n not in self._owned and p.numel()]
+        for name, weight in unused:
+            home = first_of.get(name.rpartition(".")[0], self._drafts[-1])
+            home.extend("parameters", _parameter(name, weight, trainable=False))
+        if not unused:
+            return ()
+        return (f"The pass leaves {len(unused)} parameters unused, such as {unused[0][0]}.",)
+
+    def _names(self) -> Iterator[str]:
+        """A module's path if it always runs one op, else with the op's name."""
+        ops: dict[str, set[str]] = defaultdict(set)
+        for draft in self._drafts:
+            ops[draft.fields["module"]].add(draft.fields["op"])
+        parts = self._recording.model.named_modules()
+        leaves = {name for name, part in parts if name and not any(True for _ in part.children())}
+        uses: Counter[str] = Counter()
+        for draft in self._drafts:
+            module, op = draft.fields["module"], draft.fields["op"]
+            name = module if module in leaves and len(ops[module]) == 1 else f"{module}.{op}"
+            uses[name] += 1
+            yield name.lstrip(".") + (f"_{uses[name]}" if uses[name] > 1 else "")
+
+
+def _parameter(name: str, weight: torch.Tensor, trainable: bool) -> Parameter:
+    return Parameter(name=name, shape=tuple(weight.shape), trainable=trainable)

@@ -1,0 +1,137 @@
+"""Says what kind of layer an ATen operator is, and how much work it does."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+
+from shardwright.models.graph import Kind, Shape, Window, Work, traits
+from shardwright.pytorch.capture.recording import Op
+
+ACTIVATIONS = frozenset(
+    {"relu", "leaky_relu", "hardtanh", "elu", "gelu", "silu", "mish", "hardswish"}
+    | {"hardsigmoid", "sigmoid", "tanh", "softplus"}
+)
+_PRODUCTS = {
+    "mm": ("self", "mat2"),
+    "addmm": ("mat1", "mat2"),
+    "bmm": ("self", "mat2"),
+    "baddbmm": ("batch1", "batch2"),
+    "grouped_mm": ("self", "mat2"),
+}
+
+
+def main_operand(op: Op) -> torch.Tensor | None:
+    """The activation that the op transforms, which a product's bias comes before."""
+    if op.name in _PRODUCTS:
+        operand: torch.Tensor = op.arguments[_PRODUCTS[op.name][0]]
+        return operand
+    return op.operands[0] if op.operands else None
+
+
+def describe(
+    op: Op, shape_of: Callable[[torch.Tensor], Shape], is_weight: Callable[[torch.Tensor], bool]
+) -> traits.Fields:
+    """The fields `kind`, `work`, `window` and `output_shape`. `shape_of` drops the batch."""
+    first, output = main_operand(op), shape_of(op.outputs[0])
+    source = () if first is None else shape_of(first)
+    if op.name in _PRODUCTS:
+        found = _product(op, output, is_weight)
+    elif op.name == "attention":
+        found, output = _attention(op, output)
+    elif op.name == "convolution":
+        found = _convolution(op, source, output)
+    else:
+        found = _pool(op, source, output) or _memory_bound(op, output, shape_of)
+    described = {key: found[key] for key in ("kind", "work", "window") if key in found}
+    return described | {"output_shape": output}
+
+
+def _product(op: Op, output: Shape, is_weight: Callable[[torch.Tensor], bool]) -> traits.Fields:
+    left, right = (op.arguments[name] for name in _PRODUCTS[op.name])
+    depth, columns = right.shape[-2:]
+    if right.dim() == 2 and is_weight(right) and not is_weight(left):
+        return traits.linear((depth,), output)
+    rows = min(left.shape[-2], math.prod(output) / columns)
+    groups = max(1, round(math.prod(output) / (rows * columns)))
+    return {
+        "kind": Kind.GENERAL,
+        "work": Work(rows=rows, columns=columns, depth=depth, groups=groups),
+    }
+
+
+def _attention(op: Op, output: Shape) -> tuple[traits.Fields, Shape]:
+    """Its output counts as (tokens, features), which is how the next layer reads it."""
+    _, _, tokens, head_dim = op.outputs[0].shape
+    keys, causal = op.arguments["key"].shape[2], op.arguments.get("is_causal", False)
+    mean_width = (head_dim + op.arguments["key"].shape[3]) // 2
+    queries = math.prod(output) // head_dim
+    found = traits.attention(queries, keys, mean_width, inputs=3, causal=causal)
+    return found, (tokens, math.prod(output) // tokens) if queries % tokens == 0 else output
+
+
+def _convolution(op: Op, source: Shape, output: Shape) -> traits.Fields:
+    given = op.arguments
+    kernel = tuple(given["weight"].shape[2:])
+    make = traits.conv_transpose if given["transposed"] else traits.conv
+    if len(kernel) == 2 and len(output) == len(source) == 3:
+        sizes = (_pair(given[key]) for key in ("stride", "padding", "dilation"))
+        return make(source, output, traits.window(kernel, *sizes), given["groups"])
+    # Only images are split by height and width.
+    as_line = make(source, output, Window(kernel=(math.prod(kernel), 1)), given["groups"])
+    return {"kind": Kind.GENERAL, "work": as_line["work"]}
+
+
+def _pool(op: Op, source: Shape, output: Shape) -> traits.Fields | None:
+    given = op.arguments
+    if len(source) != 3 or len(output) != 3:
+        return None
+    if op.name == "adaptive_avg_pool2d" or (op.name == "mean" and output == (source[0], 1, 1)):
+        return traits.avg_pool(source, output, None)
+    if op.name not in ("max_pool2d", "avg_pool2d"):
+        return None
+    window = traits.window(
+        _pair(given["kernel_size"]),
+        _pair(given.get("stride") or given["kernel_size"]),
+        _pair(given.get("padding", [0])),
+        _pair(given.get("dilation", [1])),
+    )
+    return (traits.avg_pool if op.name == "avg_pool2d" else traits.max_pool)(source, output, window)
+
+
+def _pair(sizes: Sequence[int]) -> tuple[int, int]:
+    return sizes[0], sizes[-1]
+
+
+def _memory_bound(
+    op: Op, output: Shape, shape_of: Callable[[torch.Tensor], Shape]
+) -> traits.Fields:
+    match op.name:
+        case name if name in ACTIVATIONS:
+            return traits.activation(output, from_output=False, in_place=False)
+        case "batch_norm" if output:
+            return traits.batch_norm(output)
+        case "layer_norm" | "rms_norm":
+            return traits.layer_norm(output)
+        case "dropout":
+            return traits.dropout(output)
+        case "embedding":
+            return traits.embedding(output)
+        case "cat":
+            return traits.concat(output)
+        case "add" if len(op.operands) == 2:
+            return traits.add(output, 2, in_place=False)
+    # A look-up reads no more than it writes; other kernels read all of each operand.
+    read = sum(min(math.prod(shape_of(t)), _distinct_values(t)) for t in op.operands)
+    if op.name.startswith(("index", "gather", "nll_loss")):
+        read = min(read, math.prod(output))
+    moved = read + math.prod(output)
+    if "loss" in op.name:
+        gradient = math.prod(shape_of(op.operands[0]))
+        return {"kind": Kind.LOSS, "work": traits.streaming(moved, moved + gradient)}
+    return {"kind": Kind.ELEMENTWISE, "work": traits.streaming(moved, 1.5 * moved)}
+
+
+def _distinct_values(tensor: torch.Tensor) -> int:
+    """An expanded tensor repeats its values."""
+    return math.prod(size for size, step in zip(tensor.shape, tensor.stride(), strict=True) if step)

@@ -1,0 +1,225 @@
+"""Records the ops of one forward pass, and the tensors that autograd keeps for backward."""
+
+import copy
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode, redispatch_function
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+
+from shardwright.errors import InputError
+from shardwright.models.graph import MAX_LAYERS
+from shardwright.pytorch.capture.known_values import (
+    KnownValues,
+    ValuesUnknownError,
+    storage_of,
+    tensors_in,
+)
+
+_AFFIXES = re.compile(r"^_*(native_|fused_)?|(_with_indices|_forward|_legit)?_*$")
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Op:
+    """One ATen operator that wrote a tensor. Views are not recorded."""
+
+    name: str
+    arguments: dict[str, Any]
+    operands: list[torch.Tensor]
+    outputs: list[torch.Tensor]
+    module: str
+    node: int
+    """The number of the newest autograd node when it ran: its own, if it has one."""
+
+
+@dataclass(kw_only=True, slots=True)
+class Recording:
+    model: nn.Module
+    """A copy on the meta device."""
+    inputs: list[torch.Tensor]
+    ops: list[Op] = field(default_factory=list)
+    saved: list[tuple[int, torch.Tensor]] = field(default_factory=list)
+    """Each with the number of the autograd node that saved it."""
+
+
+def record(module: nn.Module, example_inputs: Any, name: str) -> Recording:
+    known, path = KnownValues(), [""]
+    try:
+        examples = tree_map_only(torch.Tensor, known.stand_in, example_inputs)
+        recording = Recording(model=_meta_copy(module, known), inputs=tensors_in(examples))
+        _follow_modules(recording.model, path)
+        _run(recording, examples, known, path)
+    except Exception as error:
+        failed = recording.model.get_submodule(path[-1]) if path[-1] else module
+        where = f"module {path[-1]!r}" if path[-1] else "the top module"
+        raise InputError(
+            f"cannot capture {name}: in {where} ({type(failed).__name__}), {_cause(error)}"
+        ) from error
+    return recording
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, ValuesUnknownError):
+        return (
+            f"the code's path or a shape depends on a tensor's values ({error}), which the meta "
+            "device does not have. Use fixed shapes and torch.where there, or describe the model "
+            "with GraphBuilder."
+        )
+    detail = str(error).strip().partition("\n")[0].rstrip(".")
+    return f"{type(error).__name__}: {detail}. Check that the model runs on the example inputs."
+
+
+def _meta_copy(module: nn.Module, known: KnownValues) -> nn.Module:
+    twins: dict[int, Any] = {id(buffer): known.stand_in(buffer) for buffer in module.buffers()}
+    for weight in module.parameters():
+        twin = torch.empty_like(weight, device="meta")
+        twins[id(weight)] = nn.Parameter(twin, requires_grad=weight.requires_grad)
+    model = copy.deepcopy(module, twins)
+    return model if model.training else model.train()
+
+
+def _follow_modules(model: nn.Module, path: list[str]) -> None:
+    """Keeps the running module's path last in `path`. An error leaves the failed one there."""
+
+    def leave(*_: object) -> None:
+        path.pop()
+
+    for name, part in model.named_modules():
+        part.register_forward_pre_hook(lambda *_, name=name: path.append(name), prepend=True)
+        part.register_forward_hook(leave)
+
+
+def _run(recording: Recording, examples: Any, known: KnownValues, path: list[str]) -> None:
+    def keep(tensor: torch.Tensor) -> torch.Tensor:
+        recording.saved.append((_newest_node(), known.on_meta(tensor)))
+        return tensor
+
+    with (
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.random.fork_rng(devices=[]),
+        torch.device("meta"),
+        torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor),
+        _AsOnGpu(),
+        _Recorder(recording.ops, known, path),
+    ):
+        if isinstance(examples, Mapping):
+            recording.model(**examples)
+        else:
+            recording.model(*examples if isinstance(examples, tuple | list) else (examples,))
+
+
+def _newest_node() -> int:
+    return torch.autograd._get_sequence_nr()
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self, ops: list[Op], known: KnownValues, path: list[str]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._ops, self._known, self._path = ops, known, path
+
+    def __torch_dispatch__(
+        self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        operands = tensors_in((args, kwargs := kwargs or {}))
+        if not all(tensor.is_meta for tensor in operands):
+            if op.is_view:
+                return op(*args, **kwargs)
+            args, kwargs = tree_map_only(torch.Tensor, self._known.on_meta, (args, kwargs))
+            operands = tensors_in((args, kwargs))
+        result = self._known.run(op, args, kwargs)
+
+        outputs = [tensor for tensor in tensors_in(result) if tensor.is_meta]
+        if outputs and outputs[0].numel() and _writes(op, operands, outputs[0]):
+            if len(self._ops) == 2 * MAX_LAYERS:
+                raise OverflowError(f"a graph may have {MAX_LAYERS:,} layers")
+            names = [argument.name for argument in op._schema.arguments]
+            self._ops.append(
+                Op(
+                    name=_plain_name(op),
+                    arguments=dict(zip(names, args, strict=False)) | kwargs,
+                    operands=operands,
+                    outputs=outputs,
+                    module=self._path[-1],
+                    node=_newest_node(),
+                )
+            )
+        return result
+
+
+def _plain_name(op: Any) -> str:
+    """`native_batch_norm` is `batch_norm`, `add_` is `add`, and all fused attention is one."""
+    name = _AFFIXES.sub("", op.overloadpacket.__name__)
+    return "attention" if name.startswith("scaled_dot_product") else name
+
+
+def _writes(op: Any, operands: Sequence[torch.Tensor], output: torch.Tensor) -> bool:
+    if op._schema.is_mutable:
+        return torch.Tag.inplace_view not in op.tags
+    return storage_of(output) not in map(storage_of, operands)
+
+
+def _fused_dropout(
+    input: torch.Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
+) -> torch.Tensor:
+    if inplace:
+        return torch.dropout_(input, p, training)
+    return torch.native_dropout(input, p, True)[0] if training and p > 0 else input
+
+
+def _fused_attention(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attn_mask: torch.Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    **options: Any,
+) -> Any:
+    if query.dim() != 4:  # The fused kernels take nothing else.
+        return functional.scaled_dot_product_attention(
+            query, key, value, attn_mask, dropout_p, is_causal, **options
+        )
+    if attn_mask is not None and attn_mask.dtype == torch.bool:
+        attn_mask = attn_mask.to(query.dtype)
+    if query.shape[3] != value.shape[3] or (attn_mask is not None and attn_mask.requires_grad):
+        return torch.ops.aten._scaled_dot_product_efficient_attention(
+            query, key, value, attn_mask, True, dropout_p, is_causal
+        )[0]
+    # This saves what CUDA's flash kernel does, and also takes a mask.
+    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
+        query, key, value, 0.0, is_causal, attn_mask=attn_mask
+    )[0]
+
+
+def _literal(data: Any, **options: Any) -> torch.Tensor:
+    """`torch.tensor` on the meta device would drop the values that it is given."""
+    if any(tensor.is_meta for tensor in tensors_in(data)):
+        return torch.tensor(data, **options)
+    return torch.tensor(data, **options | {"device": "cpu"}).to("meta")
+
+
+_REPLACEMENTS: dict[Callable[..., Any], Callable[..., Any]] = {
+    functional.dropout: _fused_dropout,
+    functional.scaled_dot_product_attention: _fused_attention,
+    torch.tensor: _literal,
+    torch.Tensor.cuda: lambda tensor, *_, **__: tensor,
+}
+
+
+class _AsOnGpu(TorchFunctionMode):
+    """Picks the kernels that CUDA would: the meta device's own save much larger tensors."""
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        if function is functional.multi_head_attention_forward:
+            with self:  # type: ignore[no-untyped-call]
+                return redispatch_function(function, types, args, kwargs or {})
+        return _REPLACEMENTS.get(function, function)(*args, **kwargs or {})

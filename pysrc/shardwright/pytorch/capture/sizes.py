@@ -1,0 +1,73 @@
+"""Sizes for one sample, at any precision, from tensors of one batch at one precision."""
+
+from collections import Counter
+
+import torch
+
+from shardwright.models.graph import Shape, Tensor
+from shardwright.pytorch.capture.known_values import storage_of
+from shardwright.pytorch.capture.recording import Recording
+
+
+class Sizes:
+    def __init__(self, recording: Recording) -> None:
+        self._batch = next(len(tensor) for tensor in recording.inputs if tensor.dim())
+        values: Counter[torch.dtype] = Counter({torch.get_default_dtype(): 0})
+        for weight in recording.model.parameters():
+            values[weight.dtype] += weight.numel() * weight.is_floating_point()
+        self._compute_dtype = values.most_common(1)[0][0]
+
+        self._whole = {storage_of(tensor): tensor for tensor in recording.inputs}
+        self._state = set(
+            map(storage_of, [*recording.model.parameters(), *recording.model.buffers()])
+        )
+        self._from_data = {key for key, t in self._whole.items() if t.shape[:1] == (self._batch,)}
+        for op in recording.ops:
+            for output in op.outputs:
+                self._whole.setdefault(storage_of(output), output)
+            if any(storage_of(tensor) in self._from_data for tensor in op.operands):
+                self._from_data.update(map(storage_of, op.outputs))
+
+    def whole(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The tensor that `tensor` is a view of."""
+        return self._whole.get(storage_of(tensor), tensor)
+
+    def is_per_sample(self, tensor: torch.Tensor) -> bool:
+        return self._batch_axis(tensor) is not None
+
+    def shape(self, tensor: torch.Tensor) -> Shape:
+        """Without the batch, which may be folded into another axis."""
+        sizes = [max(1, size) for size in tensor.shape]
+        if (axis := self._batch_axis(tensor)) is None:
+            return tuple(sizes)
+        # With a batch of one, a first axis of one is the batch, and a longer one holds it.
+        rest = sizes[axis] // self._batch
+        return (*sizes[:axis], *[rest] * (rest > 1), *sizes[axis + 1 :])
+
+    def value_bytes(self, tensor: torch.Tensor) -> int | None:
+        return None if tensor.dtype == self._compute_dtype else tensor.element_size()
+
+    def tensor(self, name: str, tensor: torch.Tensor) -> Tensor:
+        per_sample = self.is_per_sample(tensor)
+        return Tensor(
+            name=name,
+            values=tensor.numel() // (self._batch if per_sample else 1),
+            value_bytes=self.value_bytes(tensor),
+            per_sample=per_sample,
+        )
+
+    def extra(self, tensor: torch.Tensor, *, statistics: bool) -> Tensor:
+        """A saved tensor keeps all of its storage. `statistics` are over the whole batch."""
+        whole = self.whole(tensor)
+        if statistics:
+            return Tensor(name="statistics", values=whole.numel(), value_bytes=4, per_sample=False)
+        return self.tensor("saved", whole)
+
+    def _batch_axis(self, tensor: torch.Tensor) -> int | None:
+        shape, key = tensor.shape, storage_of(tensor)
+        if key not in self._from_data:
+            expanded = key not in self._state and len(shape) > 1 and shape[0] == self._batch > 1
+            return 0 if expanded else None
+        if len(shape) > 2 and shape[0] != self._batch == shape[1]:
+            return 1
+        return next((axis for axis, size in enumerate(shape) if size % self._batch == 0), None)
