@@ -14,5 +14,6 @@ PYBIND11_MODULE(_core, module) {
         }
     });
 
+    bind_burst(module);
     bind_engine(module);
 }

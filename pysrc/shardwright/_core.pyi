@@ -6,6 +6,29 @@ from numpy.typing import NDArray
 _Floats: TypeAlias = NDArray[np.float64]
 _Indices: TypeAlias = NDArray[np.int32]
 
+# burst
+DEFAULT_WORK_CAP: int
+MAX_TABLE_ENTRIES: int
+
+def solve_chain(node_cost: _Floats, edge_cost: _Floats) -> tuple[float, _Indices]: ...
+def schedule_branches(
+    step_cost: list[_Floats],
+    width: list[_Indices],
+    exit_cost: list[_Floats] | None,
+    gpus: int,
+    work_cap: int,
+) -> tuple[float, list[_Indices], list[_Floats], bool, float]: ...
+def plan_graph(
+    width: _Indices,
+    own: _Floats,
+    src: _Indices,
+    dst: _Indices,
+    transfer: _Floats,
+    gpus: int,
+    domain_size: int,
+    work_cap: int,
+) -> tuple[_Indices, float, float, float, bool, bool]: ...
+
 # engine
 MAX_TASKS: int
 

@@ -1,0 +1,111 @@
+#include <pybind11/stl.h>
+
+#include <optional>
+
+#include "bindings/bindings.hpp"
+#include "burst/branches.hpp"
+#include "burst/chain.hpp"
+#include "burst/plan.hpp"
+
+namespace shardwright::bindings {
+namespace {
+
+using namespace burst;
+
+/// The length of an axis that a later `view` checks.
+py::ssize_t length(const py::array& array, py::ssize_t axis) {
+    const py::ssize_t found = axis < array.ndim() ? array.shape(axis) : 0;
+    if (found > py::ssize_t(max_table_entries)) {
+        reject("an axis has length ", found, "; it must be at most ", max_table_entries);
+    }
+    return found;
+}
+
+py::tuple run_solve_chain(const Array<Seconds>& node_cost, const Array<Seconds>& edge_cost) {
+    const auto node = view("node_cost", node_cost, {any, any});
+    const py::ssize_t layers = length(node_cost, 0), choices = length(node_cost, 1);
+    if (layers == 0) reject("node_cost has no layers; it must have at least one");
+    const ChainCosts costs{std::size_t(choices), node,
+                           view("edge_cost", edge_cost, {layers - 1, choices, choices})};
+    Array<Index> choice(layers);
+    const auto chosen = writable(choice);
+    const Seconds cost =
+        without_gil([&](Interrupt interrupt) { return solve_chain(costs, chosen, interrupt); });
+    return py::make_tuple(cost, choice);
+}
+
+py::tuple run_schedule_branches(const std::vector<Array<Seconds>>& step_cost,
+                                const std::vector<Array<Index>>& width,
+                                const std::optional<std::vector<Array<Seconds>>>& exit_cost,
+                                Index gpus, std::int64_t work_cap) {
+    const std::size_t count = step_cost.size();
+    if (width.size() != count) reject("there must be one width for each step_cost");
+    if (exit_cost && exit_cost->size() != count) {
+        reject("exit_cost has ", exit_cost->size(), " rows; it must have one for each of the ",
+               count, " branches");
+    }
+    std::vector<Branch> branches(count);
+    std::vector<Array<Index>> choice;
+    std::vector<Array<Seconds>> start;
+    for (std::size_t index = 0; index < count; ++index) {
+        const py::ssize_t layers = length(step_cost[index], 0);
+        const py::ssize_t choices = length(step_cost[index], 1);
+        Branch& branch = branches[index];
+        try {
+            branch.step_cost = view("step_cost", step_cost[index], {layers, choices, choices});
+            branch.width = view("width", width[index], {layers, choices});
+            if (exit_cost) branch.exit_cost = view("exit_cost", (*exit_cost)[index], {choices});
+        } catch (const InvalidArray& error) {
+            reject("branch ", index, ": ", error.what());
+        }
+        branch.choices = choices;
+        branch.choice = writable(choice.emplace_back(layers));
+        branch.start = writable(start.emplace_back(layers));
+    }
+    const BranchesResult result = without_gil([&](Interrupt interrupt) {
+        return schedule_branches(branches, gpus, work_cap, interrupt);
+    });
+    return py::make_tuple(result.makespan, choice, start, result.optimal, result.lower_bound);
+}
+
+py::tuple run_plan_graph(const Array<Index>& width, const Array<Seconds>& own,
+                         const Array<Index>& src, const Array<Index>& dst,
+                         const Array<Seconds>& transfer, Index gpus, Index domain_size,
+                         std::int64_t work_cap) {
+    const Index tasks = length(own, 0), choices = length(own, 1), routes = length(transfer, 1);
+    const py::ssize_t edges = length(src, 0);
+    const Tables tables{.tasks = tasks,
+                        .choices = choices,
+                        .gpus = gpus,
+                        .domain_size = domain_size,
+                        .routes = routes,
+                        .width = view("width", width, {tasks, choices}),
+                        .own = view("own", own, {tasks, choices}),
+                        .src = view("src", src),
+                        .dst = view("dst", dst, {edges}),
+                        .transfer = view("transfer", transfer, {edges, routes, choices, choices})};
+    const Plan plan =
+        without_gil([&](Interrupt interrupt) { return plan_graph(tables, work_cap, interrupt); });
+    Array<Index> placed({py::ssize_t(tasks), py::ssize_t{3}});
+    Index* out = placed.mutable_data();
+    for (const Placed& one : plan.tasks) {
+        for (Index value : {one.task, one.choice, one.first_rank}) *out++ = value;
+    }
+    return py::make_tuple(placed, plan.makespan, plan.area, plan.lower_bound, plan.proved,
+                          plan.series_parallel);
+}
+
+}  // namespace
+
+void bind_burst(py::module_& module) {
+    module.attr("DEFAULT_WORK_CAP") = default_work_cap;
+    module.attr("MAX_TABLE_ENTRIES") = max_table_entries;
+    module.def("solve_chain", &run_solve_chain, py::arg("node_cost"), py::arg("edge_cost"));
+    module.def("schedule_branches", &run_schedule_branches, py::arg("step_cost"), py::arg("width"),
+               py::arg("exit_cost"), py::arg("gpus"), py::arg("work_cap"));
+    module.def("plan_graph", &run_plan_graph, py::arg("width"), py::arg("own"), py::arg("src"),
+               py::arg("dst"), py::arg("transfer"), py::arg("gpus"), py::arg("domain_size"),
+               py::arg("work_cap"));
+}
+
+}  // namespace shardwright::bindings
