@@ -16,4 +16,5 @@ PYBIND11_MODULE(_core, module) {
 
     bind_burst(module);
     bind_engine(module);
+    bind_sharding(module);
 }

@@ -38,3 +38,30 @@ def simulate(
 def watermark(
     task: _Indices, device: _Indices, bytes: _Floats, start: _Floats, finish: _Floats, devices: int
 ) -> tuple[_Indices, _Floats, _Floats, _Floats]: ...
+
+# sharding
+MAX_SHARDING_UNITS: int
+MAX_SHARDING_DEPTH: int
+CUT_PARTS: int
+
+def price_sharding(
+    passes: _Floats,
+    weights: _Floats,
+    transfers: _Floats,
+    freedom: _Indices,
+    resident: float,
+    choices: _Indices,
+    reduce_buffers: _Indices,
+) -> tuple[_Floats, _Floats]: ...
+def search_sharding(
+    passes: _Floats,
+    weights: _Floats,
+    transfers: _Floats,
+    freedom: _Indices,
+    resident: float,
+    choices: _Indices,
+    reduce_buffers: _Indices,
+    cap: float,
+    limits: _Indices,
+    max_work: int,
+) -> tuple[_Indices, _Indices, float, bool, int]: ...

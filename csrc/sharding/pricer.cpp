@@ -1,0 +1,207 @@
+#include "sharding/pricer.hpp"
+
+#include <algorithm>
+
+namespace shardwright::sharding {
+namespace {
+
+void add(Weights& total, const Weights& part) {
+    total.gather_buffer += part.gather_buffer;
+    total.copy += part.copy;
+    total.gradient += part.gradient;
+    total.reduce_buffer += part.reduce_buffer;
+    total.reduced += part.reduced;
+    total.merged += part.merged;
+}
+
+}  // namespace
+
+/// The clocks and the memory, part of the way through a step.
+struct Pricer::Step {
+    Bytes cap;
+    Index messages = 0;
+    Index forward_reach = 0, backward_reach = 0, delay_reach = 0;  ///< the plan's deepest
+    Seconds compute = 0, link = 0, update_time = 0;
+    Bytes update = 0;
+    Bytes level = 0;  ///< all but the current unit's activations
+    Bytes local = 0;  ///< those
+    Bytes high = 0;   ///< since the last `close`
+    Price price = {};
+
+    void touch(Bytes activations) { high = std::max(high, level + activations); }
+
+    void close() {
+        price.peak = std::max(price.peak, high);
+        price.area += high;
+        price.area_over_cap += std::max(high, cap) - cap;
+        high = 0;
+    }
+
+    Seconds send(Seconds ready, Seconds duration) {
+        return link = std::max(link, ready) + duration;
+    }
+
+    void gather(Message& message, Seconds ready) {
+        message.gathered = send(ready, message.transfer->gather);
+        level += message.weights.gather_buffer;
+        touch(local);
+    }
+
+    void unpack(const Message& message) {
+        compute = std::max(compute, message.gathered) + message.transfer->unpack;
+        level += message.weights.copy;
+        touch(local);
+    }
+
+    void reduce(Message& message, Index parts) {
+        if (parts > 0) message.reduced = send(compute, message.transfer->reduce[parts - 1]);
+    }
+};
+
+Price Pricer::operator()(const Plan& plan, Bytes cap) {
+    Step step{.cap = std::min(cap, std::numeric_limits<Bytes>::max()), .level = problem_.resident};
+    group(plan, step);
+    const Bytes state = step.level;
+    forward(plan, step);
+    step.price.forward = step.compute;
+    step.price.forward_peak = step.price.peak;
+    backward(plan, step);
+    step.high = state + step.update;
+    step.close();
+    step.price.step = std::max(step.compute, step.link) + step.update_time;
+    return step.price;
+}
+
+void Pricer::group(const Plan& plan, Step& step) {
+    for (Index unit = 0; unit < problem_.units(); ++unit) {
+        const Choice& choice = plan.choices[unit];
+        const Weights& weights = problem_.weights_of(unit, choice.mode);
+        step.level += weights.state;
+        step.update += weights.update;
+        step.update_time += weights.update_time;
+        Message& message = messages_[choice.joins ? step.messages - 1 : step.messages++];
+        message.last = unit;
+        if (choice.joins) {
+            add(message.weights, weights);
+        } else {
+            message.first = unit;
+            message.weights = weights;
+        }
+    }
+    for (Index at = 0; at < step.messages; ++at) {
+        Message& message = messages_[at];
+        const Choice& choice = plan.choices[message.first];
+        const bool sharded = choice.mode != replicate;
+        const Index early = std::min(choice.forward_lead, at);
+        const Index again = std::min(choice.backward_lead, step.messages - 1 - at);
+        // A reduce-scatter must be under way by the time that its buffer is wanted back.
+        const Index late = std::min({choice.reduce_delay, at, sharded ? plan.reduce_buffers : at});
+        message.mode = choice.mode;
+        message.cut = late > 0 ? choice.cut : cut_parts;
+        message.forward_trigger = sharded ? at - early : none;
+        message.backward_trigger = choice.mode == regather ? at + again : none;
+        message.reduce_trigger = at - late;
+        message.transfer =
+            &problem_.transfer(message.first, message.last - message.first + 1, choice.mode);
+        message.gathered = 0;
+        step.forward_reach = std::max(step.forward_reach, early);
+        step.backward_reach = std::max(step.backward_reach, again);
+        step.delay_reach = std::max(step.delay_reach, late);
+    }
+}
+
+void Pricer::forward(const Plan& plan, Step& step) {
+    // A gather's buffer is freed only when the next message is unpacked. Gathers issued from then
+    // on may reuse it, so they wait until it has been read.
+    Seconds gate = 0, unpacked = 0;
+    Bytes lingering = 0;
+    for (Index at = 0; at < step.messages; ++at) {
+        Message& message = messages_[at];
+        const bool sharded = message.mode != replicate;
+        if (message.forward_trigger == at) step.gather(message, gate);
+        step.level -= lingering;
+        lingering = sharded ? message.weights.gather_buffer : 0;
+        step.unpack(message);
+        gate = sharded ? unpacked : step.compute;
+        unpacked = step.compute;
+        const Index reach = std::min(at + step.forward_reach, step.messages - 1);
+        for (Index later = at + 1; later <= reach; ++later) {
+            if (messages_[later].forward_trigger == at) step.gather(messages_[later], gate);
+        }
+
+        for (Index unit = message.first; unit <= message.last; ++unit) {
+            const Passes& passes = problem_.passes[unit][plan.choices[unit].recompute];
+            step.compute += passes.forward;
+            step.touch(std::max(step.local, passes.forward_peak));
+            if (unit == message.last && message.mode == regather) {
+                step.level -= message.weights.copy;
+            }
+            step.compute += passes.outer_forward;
+            step.touch(std::max(passes.outer_forward_peak, passes.forward_exit));
+            step.close();
+            step.level += passes.held;
+            step.local = passes.forward_exit - passes.held;
+        }
+    }
+    step.level -= lingering;
+}
+
+void Pricer::backward(const Plan& plan, Step& step) {
+    const auto passes_of = [&](Index unit) -> const Passes& {
+        return problem_.passes[unit][plan.choices[unit].recompute];
+    };
+    for (Index at = step.messages - 1; at >= 0; --at) {
+        const Message& message = messages_[at];
+        for (Index unit = message.last; unit >= message.first; --unit) {
+            const Passes& passes = passes_of(unit);
+            step.level -= passes.held;
+            step.compute += passes.outer_backward;
+            step.local = passes.backward_start;
+            step.touch(std::max({passes.backward_entry, passes.outer_backward_peak, step.local}));
+            if (unit == message.last) begin_backward(at, step);
+            step.compute += passes.backward;
+            step.touch(passes.backward_peak);
+            step.level += problem_.weights_of(unit, message.mode).gradient;
+            step.local = unit ? passes_of(unit - 1).backward_entry - passes_of(unit - 1).held : 0;
+            step.touch(step.local);
+            if (unit == message.first) end_backward(at, plan.reduce_buffers, step);
+            step.close();
+        }
+    }
+}
+
+void Pricer::begin_backward(Index at, Step& step) {
+    Message& message = messages_[at];
+    if (message.backward_trigger == at) step.gather(message, step.compute);
+    if (message.mode == regather) {
+        step.unpack(message);
+        step.level -= message.weights.gather_buffer;
+    }
+    for (Index next = at - 1; next >= std::max(at - step.backward_reach, 0); --next) {
+        if (messages_[next].backward_trigger == at) step.gather(messages_[next], step.compute);
+    }
+    for (Index done = std::min(at + step.delay_reach, step.messages - 1); done > at; --done) {
+        Message& waiting = messages_[done];
+        if (waiting.reduce_trigger == at) step.reduce(waiting, cut_parts - waiting.cut);
+    }
+}
+
+void Pricer::end_backward(Index at, Index reduce_buffers, Step& step) {
+    Message& message = messages_[at];
+    step.level -= message.weights.copy;
+    if (at + reduce_buffers < step.messages) {
+        const Message& oldest = messages_[at + reduce_buffers];
+        // An all-reduce works on a copy, so its buffer is free without a wait.
+        if (oldest.mode != replicate) step.compute = std::max(step.compute, oldest.reduced);
+        step.level -= oldest.weights.reduce_buffer;
+    }
+    step.compute += message.transfer->pack;
+    step.level += message.weights.reduce_buffer;
+    step.touch(step.local);
+    step.level += message.weights.reduced - message.weights.gradient;
+    step.touch(step.local);
+    step.level -= message.weights.merged;
+    step.reduce(message, message.cut);
+}
+
+}  // namespace shardwright::sharding

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <vector>
+
+#include "sharding/problem.hpp"
+
+namespace shardwright::sharding {
+
+struct Price {
+    Seconds step = 0;
+    Bytes peak = 0;
+    Seconds forward = 0;  ///< the forward pass alone
+    Bytes forward_peak = 0;
+    /// Sums over each unit's highest level in each pass. They fall with savings that leave the
+    /// peak where it is, so they lead a search across level ground.
+    Bytes area = 0, area_over_cap = 0;
+};
+
+/// Walks through one training step in the order that FSDP2 issues it. Compute is one stream and all
+/// traffic another; memory follows the order of issue, as PyTorch's allocator counts it.
+/// shardwright/sharding/lowering.py writes the same step out as tasks.
+class Pricer {
+  public:
+    explicit Pricer(const Problem& problem) : problem_(problem), messages_(problem.units()) {}
+
+    /// The plan must be valid.
+    Price operator()(const Plan& plan, Bytes cap = infinity);
+
+  private:
+    struct Message {
+        Index first, last;
+        Index mode, cut;
+        Index forward_trigger, backward_trigger, reduce_trigger;  ///< messages, or `none`
+        const Transfer* transfer;
+        Weights weights;
+        Seconds gathered, reduced;
+    };
+    struct Step;
+
+    void group(const Plan& plan, Step& step);
+    void forward(const Plan& plan, Step& step);
+    void backward(const Plan& plan, Step& step);
+    void begin_backward(Index at, Step& step);
+    void end_backward(Index at, Index reduce_buffers, Step& step);
+
+    const Problem& problem_;
+    std::vector<Message> messages_;
+};
+
+}  // namespace shardwright::sharding

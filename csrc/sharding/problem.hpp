@@ -1,0 +1,101 @@
+#pragma once
+
+#include <array>
+#include <vector>
+
+#include "common/units.hpp"
+
+namespace shardwright::sharding {
+
+inline constexpr Index max_units = 1024;
+/// The most that a lead, a delay or the count of reduce buffers may be.
+inline constexpr Index max_depth = 64;
+/// A reduction can be cut at multiples of one part in this many.
+inline constexpr Index cut_parts = 4;
+
+enum Mode : Index { replicate, keep, regather, modes };
+
+/// A unit is a module that can be wrapped, and the loose ops that follow it ("outer"). This is its
+/// work with or without recomputation. Sizes count from what earlier units hold for backward.
+struct Passes {
+    Seconds forward, outer_forward, outer_backward, backward;
+    Bytes held;  ///< stays under later units, from this one's forward to its backward
+    Bytes forward_peak, outer_forward_peak, forward_exit;
+    Bytes backward_entry, outer_backward_peak, backward_start, backward_peak;
+};
+
+/// What a unit's parameters take, when replicated or when sharded.
+struct Weights {
+    Bytes state;          ///< always there: weights, optimizer state, kept gradients
+    Bytes gather_buffer;  ///< the all-gather's output
+    Bytes copy;           ///< the whole weights that compute reads
+    Bytes gradient;       ///< the whole gradient that backward writes
+    Bytes reduce_buffer;  ///< the reduction's input
+    Bytes reduced;        ///< its output
+    Bytes merged;         ///< the part of that which is freed at once, being added to `state`
+    Bytes update;         ///< above `state`, during the optimizer step
+    Seconds update_time;
+};
+
+/// The times of one message, replicated or sharded.
+struct Transfer {
+    Seconds gather, unpack, pack;
+    std::array<Seconds, cut_parts> reduce;  ///< of one part, two parts, ... and the whole
+};
+
+/// What a unit may do. Each is 0 or 1.
+struct Freedom {
+    Index regather, recompute, join;
+};
+
+struct Limits {
+    Index lead, reduce_buffers, reduce_delay;
+};
+
+struct Problem {
+    std::vector<std::array<Passes, 2>> passes;       ///< [unit][recomputed]
+    std::vector<std::array<Weights, 2>> weights;     ///< [unit][sharded]
+    std::vector<std::array<Transfer, 2>> transfers;  ///< [first unit, length - 1][sharded]
+    std::vector<Freedom> freedom;
+    Index longest;  ///< the most units in one message
+    Bytes resident;
+
+    Index units() const { return Index(passes.size()); }
+    const Weights& weights_of(Index unit, Index mode) const {
+        return weights[unit][mode != replicate];
+    }
+    const Transfer& transfer(Index first, Index length, Index mode) const {
+        return transfers[std::size_t(first) * longest + length - 1][mode != replicate];
+    }
+};
+
+/// What a plan says of one unit. All but `recompute` and `joins` are the same throughout a message.
+struct Choice {
+    Index mode = keep;
+    Index recompute = 0;
+    Index joins = 0;          ///< shares the message of the unit before
+    Index forward_lead = 0;   ///< its gather is issued this many messages early
+    Index backward_lead = 0;  ///< the same, for the gather before backward
+    Index reduce_delay = 0;   ///< its reduction is issued this many messages late
+    Index cut = 0;            ///< parts of a delayed reduction that go at once
+
+    bool operator==(const Choice&) const = default;
+};
+
+struct Plan {
+    std::vector<Choice> choices;
+    Index reduce_buffers = 1;  ///< reductions in flight before backward waits for the oldest
+
+    /// One past the last unit of the message that holds `unit`.
+    Index message_end(Index unit) const;
+    Index message_start(Index unit) const;
+};
+
+/// The rule that the plan breaks at `unit`, or null.
+const char* broken_rule(const Problem& problem, const Plan& plan, Index unit);
+
+/// These throw InvalidArray.
+void check(const Problem& problem, const Plan& plan);
+void check(const Limits& limits);
+
+}  // namespace shardwright::sharding

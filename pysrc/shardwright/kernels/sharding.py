@@ -1,0 +1,166 @@
+"""The sharding search, over arrays. The records mirror those of csrc/sharding/problem.hpp."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import NamedTuple
+
+from numpy.typing import ArrayLike
+
+from shardwright import _core
+from shardwright.kernels.arrays import Floats, Indices, as_floats, as_indices
+
+MAX_UNITS = _core.MAX_SHARDING_UNITS
+MAX_DEPTH = _core.MAX_SHARDING_DEPTH
+CUT_PARTS = _core.CUT_PARTS
+
+
+class Mode(IntEnum):
+    REPLICATE = 0
+    KEEP = 1
+    REGATHER = 2
+
+
+class Passes(NamedTuple):
+    """A unit's work: its module's, and that of the loose ops that follow it ("outer").
+
+    Sizes are levels of activations and new gradients, above what earlier units hold.
+    """
+
+    forward_s: float = 0.0
+    outer_forward_s: float = 0.0
+    outer_backward_s: float = 0.0
+    backward_s: float = 0.0
+    held: float = 0.0
+    """Stays under later units, from this one's forward to its backward."""
+    forward_peak: float = 0.0
+    outer_forward_peak: float = 0.0
+    forward_exit: float = 0.0
+    backward_entry: float = 0.0
+    outer_backward_peak: float = 0.0
+    backward_start: float = 0.0
+    backward_peak: float = 0.0
+
+
+class Weights(NamedTuple):
+    """The bytes that a unit's parameters take."""
+
+    state: float
+    """Always there: weights, optimizer state and kept gradients."""
+    gather_buffer: float
+    copy: float
+    """The whole weights that compute reads."""
+    gradient: float
+    """The whole gradient that backward writes."""
+    reduce_buffer: float
+    reduced: float
+    merged: float
+    """The part of `reduced` that is freed at once, being added to `state`."""
+    update: float
+    """Above `state`, during the optimizer step."""
+    update_s: float
+
+
+class Choice(NamedTuple):
+    """What a plan says of one unit. Only `recompute` and `joins` may differ within a message."""
+
+    mode: int
+    recompute: int = 0
+    joins: int = 0
+    forward_lead: int = 0
+    backward_lead: int = 0
+    reduce_delay: int = 0
+    cut: int = 0
+
+
+class Choices(NamedTuple):
+    units: tuple[Choice, ...]
+    reduce_buffers: int = 1
+
+
+class Limits(NamedTuple):
+    """The most that the search may give each setting."""
+
+    lead: int
+    reduce_buffers: int
+    reduce_delay: int
+
+
+@dataclass(frozen=True, kw_only=True, slots=True, eq=False)
+class Tables:
+    passes: ArrayLike
+    """[unit, recomputed] of `Passes`."""
+    weights: ArrayLike
+    """[unit, sharded] of `Weights`."""
+    transfers: ArrayLike
+    """[first unit, length - 1, sharded] of seconds: to gather, to unpack, to pack, and to reduce
+    1 to `CUT_PARTS` parts."""
+    freedom: ArrayLike
+    """[unit] of whether it may be regathered, be recomputed, and join the unit before."""
+    resident_bytes: float
+
+    def arrays(self) -> tuple[Floats, Floats, Floats, Indices, float]:
+        return (
+            as_floats("passes", self.passes),
+            as_floats("weights", self.weights),
+            as_floats("transfers", self.transfers),
+            as_indices("freedom", self.freedom),
+            self.resident_bytes,
+        )
+
+
+class Priced(NamedTuple):
+    choices: Choices
+    step_time_s: float
+    peak_bytes: float
+
+
+@dataclass(frozen=True, kw_only=True, slots=True, eq=False)
+class Found:
+    choices: Indices
+    """[plan, unit] of `Choice`: the frontier, from the leanest plan to the fastest."""
+    reduce_buffers: Indices
+    step_time_s: Floats
+    peak_bytes: Floats
+    lower_bound: float
+    """On the seconds of any plan that fits or, if none here does, on the bytes of any plan."""
+    optimal: bool
+    """Whether that bound is reached."""
+    work: int
+
+    def plan(self, index: int) -> Priced:
+        units = tuple(map(Choice._make, self.choices[index].tolist()))
+        choices = Choices(units, int(self.reduce_buffers[index]))
+        return Priced(choices, float(self.step_time_s[index]), float(self.peak_bytes[index]))
+
+
+def price(tables: Tables, plans: Sequence[Choices]) -> list[Priced]:
+    seconds, peaks = _core.price_sharding(*tables.arrays(), *_columns(plans))
+    return list(map(Priced, plans, seconds.tolist(), peaks.tolist()))
+
+
+def search(
+    tables: Tables, seeds: Sequence[Choices], cap_bytes: float, limits: Limits, max_work: int
+) -> Found:
+    """The fastest plan under the cap is the last such on the frontier. No seed beats it."""
+    arrays = tables.arrays()
+    choices, buffers, lower_bound, optimal, work = _core.search_sharding(
+        *arrays, *_columns(seeds), cap_bytes, as_indices("limits", limits), max_work
+    )
+    seconds, peaks = _core.price_sharding(*arrays, choices, buffers)
+    return Found(
+        choices=choices,
+        reduce_buffers=buffers,
+        step_time_s=seconds,
+        peak_bytes=peaks,
+        lower_bound=lower_bound,
+        optimal=optimal,
+        work=work,
+    )
+
+
+def _columns(plans: Sequence[Choices]) -> tuple[Indices, Indices]:
+    return (
+        as_indices("choices", [plan.units for plan in plans]),
+        as_indices("reduce_buffers", [plan.reduce_buffers for plan in plans]),
+    )
