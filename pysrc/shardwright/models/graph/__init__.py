@@ -6,6 +6,7 @@ from shardwright.models.graph.built_in import NETWORKS
 from shardwright.models.graph.columns import as_image
 from shardwright.models.graph.graph import MAX_LAYERS, LayerGraph, Precision
 from shardwright.models.graph.layer import (
+    WHOLE,
     Kind,
     Layer,
     Parameter,
@@ -17,10 +18,13 @@ from shardwright.models.graph.layer import (
     format_shape,
 )
 from shardwright.models.graph.loading import GraphSource, ShapeSource, load_graph, parse_shape
+from shardwright.models.graph.profile_file import placeholder_notes
+from shardwright.models.graph.profile_writer import write_profile
 
 __all__ = [
     "MAX_LAYERS",
     "NETWORKS",
+    "WHOLE",
     "GraphBuilder",
     "GraphSource",
     "Kind",
@@ -38,5 +42,7 @@ __all__ = [
     "format_shape",
     "load_graph",
     "parse_shape",
+    "placeholder_notes",
     "traits",
+    "write_profile",
 ]

@@ -10,6 +10,8 @@ from shardwright.errors import InputError
 from shardwright.files.checked import Checked, Count, CountOrZero, NotNegative
 
 MAX_VALUES = 2**50
+WHOLE = (1, 1, 1, 1)
+"""The `Timing.ways` of a layer that is split by sample alone."""
 
 Shape: TypeAlias = tuple[Count, ...]
 """Without the batch axis: (channels, height, width), (tokens, features) or (features,)."""
@@ -109,7 +111,7 @@ class Timing(Checked):
     """One measurement of a layer, or of one GPU's part of it."""
 
     batch: Count
-    ways: tuple[Count, Count, Count, Count] = (1, 1, 1, 1)
+    ways: tuple[Count, Count, Count, Count] = WHOLE
     """Into how many parts the height, the width, the outputs and the inputs were split."""
     forward_s: NotNegative | None = None
     backward_s: NotNegative | None = None

@@ -4,7 +4,7 @@ import heapq
 import math
 from collections.abc import Mapping, Sequence
 from graphlib import CycleError, TopologicalSorter
-from typing import Any, Literal, TypeAlias
+from typing import Any, Final, Literal, TypeAlias
 
 from shardwright.errors import InputError
 from shardwright.files.checked import Checked, Count, CountOrZero, NotNegative
@@ -12,6 +12,7 @@ from shardwright.models.graph import traits
 from shardwright.models.graph.columns import as_image
 from shardwright.models.graph.graph import LayerGraph, Precision, check_layer_count, label_of
 from shardwright.models.graph.layer import (
+    WHOLE,
     Layer,
     Parameter,
     Shape,
@@ -22,7 +23,7 @@ from shardwright.models.graph.layer import (
     format_shape,
 )
 
-OUT_OF_MEMORY: Literal["oom"] = "oom"
+OUT_OF_MEMORY: Final = "oom"
 
 TimesUs: TypeAlias = dict[Count, tuple[NotNegative, NotNegative] | Literal["oom"]]
 
@@ -46,7 +47,7 @@ class _Row(Checked):
     split_times_us: tuple[_SplitTimes, ...] = ()
     older_total_us: Any = None
     layer: dict[str, Any] | None = None
-    """The rest of the layer's fields, where the writer knew more than `kind` and `params` say."""
+    """Fields of `Layer`. Where present, they stand in for `kind`, `params` and `param_count`."""
 
     @property
     def label(self) -> str:
@@ -79,7 +80,7 @@ def read_profile(document: object, source: object) -> LayerGraph:
             inputs=profile.inputs or tuple(Tensor(values=math.prod(shape)) for shape in shapes),
             measured_on=str(device) if device else None,
             measured_precision=profile.precision,
-            notes=_placeholder_notes(layers),
+            notes=placeholder_notes(layers),
         )
     except InputError as error:
         raise InputError(f"{source}: {error}") from None
@@ -132,7 +133,6 @@ def _layer(
             "placeholder": not row.measured,
         }
         if row.layer is not None:
-            fields["kind"] = row.kind
             return Layer(**row.layer | fields)
         return Layer(**fields, module=name, parameters=_weights(row, name), **_traits(row, shapes))
     except InputError as error:
@@ -152,7 +152,7 @@ def _timings(row: _Row, batches: Sequence[int]) -> list[Timing]:
             f"times_us has no time for {f'batch {min(missing)}' if missing else 'any batch'}. "
             'Add it, or set "measured": false to use the hardware model.'
         )
-    tables = [((1, 1, 1, 1), row.times_us), *((s.ways, s.times_us) for s in row.split_times_us)]
+    tables = [(WHOLE, row.times_us), *((s.ways, s.times_us) for s in row.split_times_us)]
     return [
         Timing(batch=batch, ways=ways, out_of_memory=True)
         if pair == OUT_OF_MEMORY
@@ -197,11 +197,12 @@ def _traits(row: _Row, shapes: Sequence[Shape]) -> traits.Fields:
 def _window(row: _Row, source: Shape) -> Window:
     kernel = row.params["kernel_size"]
     stride = row.params.get("stride") or (1 if row.kind.lower() == "conv2d" else kernel)
-    traits.image(source)
-    traits.image(row.output_shape)
-    return traits.window(
+    window = traits.window(
         kernel, stride, row.params.get("padding", 0), row.params.get("dilation", 1)
     )
+    if not row.params.get("ceil_mode"):
+        _expect(row, (traits.image(row.output_shape)[0], *traits.slide(source, window)))
+    return window
 
 
 def _expect(row: _Row, shape: Shape) -> None:
@@ -212,7 +213,7 @@ def _expect(row: _Row, shape: Shape) -> None:
         )
 
 
-def _placeholder_notes(layers: Sequence[Layer]) -> tuple[str, ...]:
+def placeholder_notes(layers: Sequence[Layer]) -> tuple[str, ...]:
     if not (count := sum(layer.placeholder for layer in layers)):
         return ()
     return (f"{count} of {len(layers)} layers were not measured: the hardware model times them.",)

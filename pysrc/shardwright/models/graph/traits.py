@@ -182,6 +182,7 @@ def attention(queries: int, keys: int, head_dim: int, *, inputs: int, causal: bo
     """The fused kernel, which stores no scores. `queries` counts all heads."""
     return {
         "kind": Kind.ATTENTION,
+        "op": "causal_attention" if causal else "attention",
         "work": Work(queries=queries, keys=keys / 2 if causal else keys, head_dim=head_dim),
         "saved_inputs": tuple(range(inputs)),
         "saves_output": True,

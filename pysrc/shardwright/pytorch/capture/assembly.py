@@ -121,7 +121,6 @@ class _Assembly:
         shapes = [self._drafts[index].fields["output_shape"] for index in writers.values()]
         draft = _Draft(node=op.node, reads=[*writers, *data], writes=target, fields=fields)
         fields.update(
-            op=op.name,
             module=op.module,
             inputs=list(writers.values()),
             input_shapes=shapes + [sizes.shape(tensor) for tensor in data.values()],

@@ -32,7 +32,7 @@ def main_operand(op: Op) -> torch.Tensor | None:
 def describe(
     op: Op, shape_of: Callable[[torch.Tensor], Shape], is_weight: Callable[[torch.Tensor], bool]
 ) -> traits.Fields:
-    """The fields `kind`, `work`, `window` and `output_shape`. `shape_of` drops the batch."""
+    """The fields `kind`, `op`, `work`, `window` and `output_shape`. `shape_of` drops the batch."""
     first, output = main_operand(op), shape_of(op.outputs[0])
     source = () if first is None else shape_of(first)
     if op.name in _PRODUCTS:
@@ -43,8 +43,8 @@ def describe(
         found = _convolution(op, source, output)
     else:
         found = _pool(op, source, output) or _memory_bound(op, output, shape_of)
-    described = {key: found[key] for key in ("kind", "work", "window") if key in found}
-    return described | {"output_shape": output}
+    described = {key: found[key] for key in ("kind", "op", "work", "window") if key in found}
+    return {"op": op.name, "output_shape": output} | described
 
 
 def _product(op: Op, output: Shape, is_weight: Callable[[torch.Tensor], bool]) -> traits.Fields:
