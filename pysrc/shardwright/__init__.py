@@ -1,5 +1,6 @@
 """Find the best way to split training over GPUs, and predict step time and memory."""
 
+from shardwright.burst import BurstPlan, load_burst_plan, plan_burst
 from shardwright.errors import InputError, NothingFitsError, ShardwrightError
 from shardwright.hardware import Calibration, Hardware, load_calibration, load_hardware
 from shardwright.models.graph import GraphBuilder, LayerGraph, load_graph
@@ -10,6 +11,7 @@ from shardwright.version import VERSION
 __version__ = VERSION
 
 __all__ = [
+    "BurstPlan",
     "Calibration",
     "GraphBuilder",
     "Hardware",
@@ -20,7 +22,9 @@ __all__ = [
     "TaskGraph",
     "Timeline",
     "from_torch",
+    "load_burst_plan",
     "load_calibration",
     "load_graph",
     "load_hardware",
+    "plan_burst",
 ]

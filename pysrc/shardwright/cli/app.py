@@ -6,10 +6,12 @@ from typing import Annotated
 
 import typer
 
+from shardwright.cli.burst import burst
 from shardwright.errors import InputError, ShardwrightError
 from shardwright.version import VERSION
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command()(burst)
 
 
 def _show_version(asked: bool) -> None:
