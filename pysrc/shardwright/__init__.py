@@ -4,11 +4,13 @@ from shardwright.burst import BurstPlan, load_burst_plan, plan_burst
 from shardwright.errors import InputError, NothingFitsError, ShardwrightError
 from shardwright.hardware import Calibration, Hardware, load_calibration, load_hardware
 from shardwright.models.graph import GraphBuilder, LayerGraph, load_graph
-from shardwright.pytorch import from_torch
+from shardwright.pytorch import from_torch, profile_layers, taking_factories
 from shardwright.timeline import TaskGraph, Timeline
 from shardwright.version import VERSION
 
 __version__ = VERSION
+
+plan_burst = taking_factories(plan_burst)
 
 __all__ = [
     "BurstPlan",
@@ -27,4 +29,5 @@ __all__ = [
     "load_graph",
     "load_hardware",
     "plan_burst",
+    "profile_layers",
 ]

@@ -1,9 +1,11 @@
+import pickle
 import subprocess
 import sys
 from collections import Counter
 
 import pytest
 
+import shardwright
 from shardwright import InputError, from_torch, load_graph
 from shardwright.models.graph import Kind
 from shardwright.pytorch import resolve_graph
@@ -112,6 +114,22 @@ def test_tied_weights_count_once():
     assert (head.parameters, head.tied_parameters) == ((), ("transformer.wte.weight",))
 
 
+def test_adjusted_weights_belong_to_the_layer_that_uses_them():
+    normalised = [nn.utils.parametrizations.weight_norm(nn.Linear(8, 8)) for _ in range(2)]
+    graph = from_torch(nn.Sequential(*normalised), torch.zeros(2, 8))
+    assert [(x.kind, x.parameter_count) for x in graph.layers] == [(Kind.LINEAR, 64 + 8 + 8)] * 2
+
+
+def test_experts_count_the_flops_of_the_tokens_that_they_get():
+    from transformers import MixtralConfig, MixtralForCausalLM
+
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "vocab_size": 100}
+    config = MixtralConfig(**sizes, num_hidden_layers=1, num_attention_heads=8)
+    graph = from_torch(MixtralForCausalLM(config), torch.zeros(2, 16, dtype=torch.long))
+    experts = [layer for layer in graph.layers if layer.module.endswith("experts")]
+    assert sum(layer.flops for layer in experts) == 2 * (16 * 2) * 3 * 64 * 96
+
+
 def test_a_70b_model_needs_no_memory():
     from transformers import LlamaConfig, LlamaForCausalLM
 
@@ -161,6 +179,7 @@ def _write_slices(linear, x):
         lambda linear, x: linear(x)[:, torch.tensor([0, 2])].sigmoid(),
         lambda linear, x: linear(x).exp() if torch.arange(3).tolist() == [0, 1, 2] else None,
         lambda linear, x: nn.functional.linear(x.cos(), linear.weight.softmax(0)).relu_(),
+        lambda linear, x: linear(x.to("cpu")).exp() + torch.ones(8, device="cpu"),
         lambda linear, x: torch.einsum("bi,bj->bij", linear(x), linear(x)).sin(),
     ],
 )
@@ -184,6 +203,19 @@ def test_a_failure_names_the_module_and_the_cause(function, cause):
     module = nn.Sequential(nn.Linear(8, 8), nn.Sequential(nn.ReLU(), Calls(function)))
     with pytest.raises(InputError, match=rf"Sequential: in module '1.1' \(Calls\), .*{cause}"):
         from_torch(module, torch.zeros(2, 8))
+
+
+def test_a_lazy_module_is_named():
+    with pytest.raises(InputError, match=r"module '1' \(LazyLinear\).*Run it once"):
+        from_torch(nn.Sequential(nn.ReLU(), nn.LazyLinear(4)), torch.zeros(2, 8))
+
+
+def test_the_planners_take_factories(run):
+    command = run("burst pytorch.zoo:gpt2 --input 16 --gpus 4 --global-batch 8 --json").json
+    plan = shardwright.plan_burst("pytorch.zoo:gpt2", input_shape="16", gpus=4, global_batch=8)
+    assert command["step_time_s"] == plan.step_time_s
+    assert plan.optimal
+    assert pickle.loads(pickle.dumps(shardwright.plan_burst)) is shardwright.plan_burst
 
 
 def test_a_factory_by_module_or_by_file(zoo_path):

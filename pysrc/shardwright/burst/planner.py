@@ -22,7 +22,7 @@ from shardwright.files.envelope import load_document
 from shardwright.files.text import PathLike
 from shardwright.hardware import Calibration, GpuSource, Speeds, load_calibration, load_hardware
 from shardwright.kernels.branches import DEFAULT_WORK_CAP, GraphPlan
-from shardwright.models.graph import GraphSource, Precision, load_graph
+from shardwright.models.graph import GraphSource, Precision, ShapeSource, load_graph
 
 Baseline: TypeAlias = Literal["data-parallel", "sequential", "random"]
 
@@ -32,6 +32,7 @@ def plan_burst(
     *,
     gpus: int,
     global_batch: int,
+    input_shape: ShapeSource | None = None,
     amplification: float | None = 2.0,
     exempt_us: float = 300.0,
     splits: str | Sequence[SplitKind] = ("sample",),
@@ -85,7 +86,7 @@ def plan_burst(
         latency_us=latency_us,
         work_cap=work_cap,
     )
-    loaded = with_time_table(load_graph(graph), times_s, time_batches)
+    loaded = with_time_table(load_graph(graph, input_shape=input_shape), times_s, time_batches)
     problem = Problem(graph=loaded, settings=settings, hardware=None, speeds=Speeds())
     problem = _on_cluster(problem, gpu, gpus_per_node, calibration)
     if baseline is not None and layers is not None:

@@ -80,7 +80,7 @@ def _predict(table: NDArray[np.float64], hardware: Hardware) -> NDArray[np.float
     kinds, size_bytes, ranks = table[:, :3].T
     costs, domains = Costs.on(hardware), _domains(table, hardware)
     times = [costs.collective(kind, size_bytes, ranks, domains) for kind in Collective]
-    return np.select([kinds == kind for kind in Collective], times)
+    return np.asarray(np.select([kinds == kind for kind in Collective], times))
 
 
 def _fit(table: NDArray[np.float64], hardware: Hardware) -> dict[str, float]:

@@ -7,11 +7,13 @@ from typing import Annotated
 import typer
 
 from shardwright.cli.burst import burst
+from shardwright.cli.profile import profile
 from shardwright.errors import InputError, ShardwrightError
 from shardwright.version import VERSION
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(burst)
+app.command()(profile)
 
 
 def _show_version(asked: bool) -> None:

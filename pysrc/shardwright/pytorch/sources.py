@@ -1,8 +1,11 @@
 """Turns anything that a command takes as GRAPH into a layer graph."""
 
+import inspect
 import re
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from functools import wraps
+from os.path import isfile
+from typing import TYPE_CHECKING, Any, TypeGuard, TypeVar, cast
 
 from shardwright.errors import InputError
 from shardwright.models.graph import GraphSource, LayerGraph, ShapeSource, load_graph, parse_shape
@@ -12,6 +15,7 @@ if TYPE_CHECKING:
     from torch import nn
 
 _FACTORY = re.compile(r"([\w.]+|.+\.py):[\w.]+")
+_Planner = TypeVar("_Planner", bound=Callable[..., Any])
 
 
 def from_torch(module: "nn.Module", example_inputs: Any, *, name: str | None = None) -> LayerGraph:
@@ -33,7 +37,7 @@ def resolve_graph(
 
     A factory is code. Pass `allow_code=False` for a `source` that was read from a file.
     """
-    if not isinstance(source, str) or not _FACTORY.fullmatch(source) or Path(source).is_file():
+    if not _is_factory(source):
         return load_graph(source, input_shape=input_shape)
     if not allow_code:
         raise InputError(f"{source!r} would run code. If you trust it, pass --allow-code.")
@@ -42,3 +46,27 @@ def resolve_graph(
     from shardwright.pytorch.capture.factory import run_factory
 
     return from_torch(*run_factory(source, shape), name=source)
+
+
+def taking_factories(planner: _Planner) -> _Planner:
+    """The public form of a planner, whose first argument may then also name a factory.
+
+    The planners themselves know nothing of PyTorch, and never run code.
+    """
+    first = next(iter(inspect.signature(planner).parameters))
+
+    @wraps(planner)
+    def public(*args: Any, **keywords: Any) -> Any:
+        if not args and first in keywords:
+            args = (keywords.pop(first),)
+        if args and _is_factory(args[0]):
+            shape = keywords.pop("input_shape", None)
+            args = (resolve_graph(args[0], input_shape=shape), *args[1:])
+        return planner(*args, **keywords)
+
+    public.__module__ = "shardwright"  # Where pickle finds it.
+    return cast(_Planner, public)
+
+
+def _is_factory(source: object) -> TypeGuard[str]:
+    return isinstance(source, str) and bool(_FACTORY.fullmatch(source)) and not isfile(source)

@@ -11,7 +11,7 @@ from torch import nn
 from shardwright.errors import InputError
 from shardwright.models.graph import Kind, Layer, LayerGraph, Parameter, Shape, Tensor, traits
 from shardwright.pytorch.capture.known_values import storage_of, tensors_in
-from shardwright.pytorch.capture.op_traits import describe, main_operand
+from shardwright.pytorch.capture.op_traits import describe, main_operand, stands_alone
 from shardwright.pytorch.capture.recording import Op, Recording, record
 from shardwright.pytorch.capture.sizes import Sizes
 
@@ -57,6 +57,9 @@ class _Assembly:
         model = recording.model
         self._weights = {storage_of(p): (name, p) for name, p in model.named_parameters()}
         self._state = self._weights.keys() | map(storage_of, model.buffers())
+        self._made_of = {key: [key] for key in self._weights}
+        """The weights behind each storage that depends on nothing else."""
+        self._views: dict[tuple[int, Shape], int] = {}
         self._data = {storage_of(tensor): tensor for tensor in recording.inputs}
         self._drafts: list[_Draft] = []
         self._writer: dict[int, int] = {}
@@ -91,14 +94,29 @@ class _Assembly:
                 continue
             if sources & learnt:
                 learnt.update(map(storage_of, op.outputs))
-                yield op
+                if not self._fold(op):
+                    yield op
             elif sources & signal and op.outputs[0].is_floating_point():
                 signal.add(target)
                 yield op
 
+    def _fold(self, op: Op) -> bool:
+        """An op that only adjusts weights, as `1 + weight` does, joins the layer that it feeds."""
+        sources = list(map(storage_of, op.operands))
+        if stands_alone(op) or self._sizes.depends_on_data(op.outputs[0]):
+            return False
+        if any(key in self._writer for key in sources):
+            return False
+        for output in op.outputs:
+            self._made_of[storage_of(output)] = self._weights_behind(sources)
+        return True
+
+    def _weights_behind(self, storages: Iterable[int]) -> list[int]:
+        return list(dict.fromkeys(w for key in storages for w in self._made_of.get(key, ())))
+
     def _add(self, op: Op) -> None:
         output, sizes = op.outputs[0], self._sizes
-        fields = describe(op, sizes.shape, lambda tensor: storage_of(tensor) in self._weights)
+        fields = describe(op, sizes.shape, lambda tensor: storage_of(tensor) in self._made_of)
         first = main_operand(op)
         operands = {storage_of(t): t for t in tensors_in([first, op.operands])}
         writers = {key: self._writer[key] for key in operands if key in self._writer}
@@ -138,6 +156,8 @@ class _Assembly:
         source = self._drafts[index].fields
         if source["output_shape"] == shape:
             return index
+        if self._views.setdefault((index, shape), len(self._drafts)) < len(self._drafts):
+            return self._views[index, shape]
         fields = traits.reshape() | {
             key: source[key] for key in ("output_value_bytes", "per_sample")
         }
@@ -147,7 +167,7 @@ class _Assembly:
         return len(self._drafts) - 1
 
     def _claim_weights(self, draft: _Draft, storages: Iterable[int]) -> None:
-        used = [self._weights[key] for key in storages if key in self._weights]
+        used = [self._weights[key] for key in self._weights_behind(storages)]
         for name, weight in sorted(used, key=lambda entry: entry[0].endswith("bias")):
             if name in self._owned:
                 draft.extend("tied_parameters", name)

@@ -51,7 +51,7 @@ class KnownValues:
         operands = tensors_in((args, kwargs))
         known = all(storage_of(tensor) in self._values for tensor in operands)
         try:
-            result = op(*args, **kwargs)
+            result = _run_on_meta(op, args, kwargs)
         except RuntimeError as error:
             if not _needs_values(op, error):
                 raise
@@ -87,6 +87,14 @@ class KnownValues:
     ) -> Any:
         args, real = tree_map_only(torch.Tensor, self.value_of, (args, dict(kwargs)))
         return op(*args, **real | ({"device": torch.device("cpu")} if "device" in real else {}))
+
+
+def _run_on_meta(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    if op is torch.ops.aten._grouped_mm.default:
+        # The experts' product takes any float on a CPU, and only bf16 on the meta device.
+        left, right, *rest = args
+        return op(left.bfloat16(), right.bfloat16(), *rest, **kwargs).to(left.dtype)
+    return op(*args, **kwargs)
 
 
 def _needs_values(op: Any, error: RuntimeError) -> bool:

@@ -21,6 +21,11 @@ _PRODUCTS = {
 }
 
 
+def stands_alone(op: Op) -> bool:
+    """Whether the op is a layer even where it reads no data, as a table of positions is."""
+    return op.name in ("embedding", "convolution", *_PRODUCTS)
+
+
 def main_operand(op: Op) -> torch.Tensor | None:
     """The activation that the op transforms, which a product's bias comes before."""
     if op.name in _PRODUCTS:

@@ -2,19 +2,18 @@
 
 import copy
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import nn
-from torch.nn import functional
-from torch.overrides import TorchFunctionMode, redispatch_function
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from shardwright.errors import InputError
 from shardwright.models.graph import MAX_LAYERS
+from shardwright.pytorch.capture.gpu_kernels import AsOnGpu
 from shardwright.pytorch.capture.known_values import (
     KnownValues,
     ValuesUnknownError,
@@ -50,18 +49,25 @@ class Recording:
 
 def record(module: nn.Module, example_inputs: Any, name: str) -> Recording:
     known, path = KnownValues(), [""]
+    for place, part in module.named_modules():
+        if isinstance(part, torch.jit.ScriptModule):
+            raise _failure(name, module, place, "the code is TorchScript. Give the Python module.")
+        if any(map(nn.parameter.is_lazy, part.parameters(recurse=False))):
+            raise _failure(name, module, place, "the weights have no shape yet. Run it once first.")
     try:
         examples = tree_map_only(torch.Tensor, known.stand_in, example_inputs)
         recording = Recording(model=_meta_copy(module, known), inputs=tensors_in(examples))
         _follow_modules(recording.model, path)
         _run(recording, examples, known, path)
     except Exception as error:
-        failed = recording.model.get_submodule(path[-1]) if path[-1] else module
-        where = f"module {path[-1]!r}" if path[-1] else "the top module"
-        raise InputError(
-            f"cannot capture {name}: in {where} ({type(failed).__name__}), {_cause(error)}"
-        ) from error
+        raise _failure(name, module, path[-1], _cause(error)) from error
     return recording
+
+
+def _failure(name: str, model: nn.Module, path: str, cause: str) -> InputError:
+    where = f"module {path!r}" if path else "the top module"
+    kind = type(model.get_submodule(path)).__name__
+    return InputError(f"cannot capture {name}: in {where} ({kind}), {cause}")
 
 
 def _cause(error: Exception) -> str:
@@ -80,6 +86,10 @@ def _meta_copy(module: nn.Module, known: KnownValues) -> nn.Module:
     for weight in module.parameters():
         twin = torch.empty_like(weight, device="meta")
         twins[id(weight)] = nn.Parameter(twin, requires_grad=weight.requires_grad)
+    for part in module.modules():
+        # Tensors computed from the weights, as `weight_norm` keeps, cannot be deep-copied.
+        derived = [x for x in vars(part).values() if isinstance(x, torch.Tensor) and not x.is_leaf]
+        twins |= {id(tensor): known.stand_in(tensor) for tensor in derived}
     model = copy.deepcopy(module, twins)
     return model if model.training else model.train()
 
@@ -106,7 +116,7 @@ def _run(recording: Recording, examples: Any, known: KnownValues, path: list[str
         torch.random.fork_rng(devices=[]),
         torch.device("meta"),
         torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor),
-        _AsOnGpu(),
+        AsOnGpu(),
         _Recorder(recording.ops, known, path),
     ):
         if isinstance(examples, Mapping):
@@ -116,7 +126,7 @@ def _run(recording: Recording, examples: Any, known: KnownValues, path: list[str
 
 
 def _newest_node() -> int:
-    return torch.autograd._get_sequence_nr()
+    return torch._C._autograd._get_sequence_nr()
 
 
 class _Recorder(TorchDispatchMode):
@@ -163,63 +173,3 @@ def _writes(op: Any, operands: Sequence[torch.Tensor], output: torch.Tensor) -> 
     if op._schema.is_mutable:
         return torch.Tag.inplace_view not in op.tags
     return storage_of(output) not in map(storage_of, operands)
-
-
-def _fused_dropout(
-    input: torch.Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
-) -> torch.Tensor:
-    if inplace:
-        return torch.dropout_(input, p, training)
-    return torch.native_dropout(input, p, True)[0] if training and p > 0 else input
-
-
-def _fused_attention(
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    attn_mask: torch.Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    **options: Any,
-) -> Any:
-    if query.dim() != 4:  # The fused kernels take nothing else.
-        return functional.scaled_dot_product_attention(
-            query, key, value, attn_mask, dropout_p, is_causal, **options
-        )
-    if attn_mask is not None and attn_mask.dtype == torch.bool:
-        attn_mask = attn_mask.to(query.dtype)
-    if query.shape[3] != value.shape[3] or (attn_mask is not None and attn_mask.requires_grad):
-        return torch.ops.aten._scaled_dot_product_efficient_attention(
-            query, key, value, attn_mask, True, dropout_p, is_causal
-        )[0]
-    # This saves what CUDA's flash kernel does, and also takes a mask.
-    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
-        query, key, value, 0.0, is_causal, attn_mask=attn_mask
-    )[0]
-
-
-def _literal(data: Any, **options: Any) -> torch.Tensor:
-    """`torch.tensor` on the meta device would drop the values that it is given."""
-    if any(tensor.is_meta for tensor in tensors_in(data)):
-        return torch.tensor(data, **options)
-    return torch.tensor(data, **options | {"device": "cpu"}).to("meta")
-
-
-_REPLACEMENTS: dict[Callable[..., Any], Callable[..., Any]] = {
-    functional.dropout: _fused_dropout,
-    functional.scaled_dot_product_attention: _fused_attention,
-    torch.tensor: _literal,
-    torch.Tensor.cuda: lambda tensor, *_, **__: tensor,
-}
-
-
-class _AsOnGpu(TorchFunctionMode):
-    """Picks the kernels that CUDA would: the meta device's own save much larger tensors."""
-
-    def __torch_function__(
-        self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
-    ) -> Any:
-        if function is functional.multi_head_attention_forward:
-            with self:  # type: ignore[no-untyped-call]
-                return redispatch_function(function, types, args, kwargs or {})
-        return _REPLACEMENTS.get(function, function)(*args, **kwargs or {})

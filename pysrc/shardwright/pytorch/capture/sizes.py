@@ -32,6 +32,9 @@ class Sizes:
         """The tensor that `tensor` is a view of."""
         return self._whole.get(storage_of(tensor), tensor)
 
+    def depends_on_data(self, tensor: torch.Tensor) -> bool:
+        return storage_of(tensor) in self._from_data
+
     def is_per_sample(self, tensor: torch.Tensor) -> bool:
         return self._batch_axis(tensor) is not None
 

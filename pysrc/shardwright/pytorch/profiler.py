@@ -1,0 +1,104 @@
+"""The profiler's entry points. `options` are the fields of `profiling.settings.Settings`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from shardwright.burst.problem import Settings as Cluster
+from shardwright.burst.problem import SplitKind
+from shardwright.calibration.links import LinkSample, fit_links, held_out_error
+from shardwright.errors import InputError
+from shardwright.files.display import Displayed, Section, format_seconds
+from shardwright.files.text import PathLike
+from shardwright.hardware import Calibration, GpuSource, load_calibration, load_hardware
+from shardwright.models.graph import GraphSource, LayerGraph, ShapeSource
+from shardwright.pytorch.extra import require_torch
+from shardwright.pytorch.profiling.settings import Progress, Settings
+from shardwright.pytorch.sources import resolve_graph
+
+MAX_MESSAGE_MIB = 16_384
+
+
+def profile_layers(
+    graph: GraphSource,
+    *,
+    gpus: int,
+    global_batch: int,
+    splits: str | Sequence[SplitKind] = ("sample",),
+    every_count: bool = False,
+    input_shape: ShapeSource | None = None,
+    progress: Progress = iter,
+    **options: Any,
+) -> LayerGraph:
+    """The graph with the times that `plan_burst` needs for the same keywords, on one device.
+
+    `options` are `device`, `precision`, `warmup`, `repeats`, `memory_gib` and `cache`.
+    """
+    cluster = Cluster.parse(
+        {"gpus": gpus, "global_batch": global_batch, "splits": splits, "every_count": every_count},
+        "cannot profile",
+    )
+    settings = Settings(**options)
+    require_torch("Profiling")
+    from shardwright.pytorch.profiling.layers import time_layers
+
+    return time_layers(resolve_graph(graph, input_shape=input_shape), cluster, settings, progress)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LinkProfile(Displayed):
+    samples: tuple[LinkSample, ...]
+    calibration: Calibration
+    held_out_error: float | None
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "hardware": self.calibration.hardware,
+            "held_out_error": self.held_out_error,
+            "samples": [
+                sample._asdict() | {"collective": sample.collective.name.lower()}
+                for sample in self.samples
+            ],
+        }
+
+    def sections(self) -> Sequence[Section]:
+        timed = [
+            (kind.name.lower(), str(ranks), str(nodes), f"{size:,.0f}", format_seconds(seconds))
+            for kind, size, ranks, nodes, seconds in self.samples
+        ]
+        fitted = [(key, f"{value:.4g}") for key, value in self.calibration.hardware.items()]
+        error = self.held_out_error
+        lines = () if error is None else (f"Mean error on held-out sizes: {error:.0%}.",)
+        return [
+            Section(columns=("collective", "ranks", "nodes", "bytes", "time"), rows=timed),
+            Section(title="Fitted links", columns=("constant", "value"), rows=fitted, lines=lines),
+        ]
+
+
+def profile_collectives(
+    *,
+    gpu: GpuSource,
+    largest_mib: float = 256,
+    calibration: Calibration | PathLike | None = None,
+    progress: Progress = iter,
+    **options: Any,
+) -> LinkProfile:
+    """Adds measured links to `calibration`. Every rank that `torchrun` started must call it."""
+    if not 0 < largest_mib <= MAX_MESSAGE_MIB:
+        raise InputError(
+            f"largest_mib is {largest_mib}; it must be above 0 and at most {MAX_MESSAGE_MIB:,}."
+        )
+    settings, hardware, known = (
+        Settings(**options),
+        load_hardware(gpu),
+        load_calibration(calibration),
+    )
+    require_torch("Profiling")
+    from shardwright.pytorch.profiling.collectives import time_collectives
+
+    samples = time_collectives(settings, max(1, round(largest_mib * 2**20)), progress)
+    return LinkProfile(
+        samples=tuple(samples),
+        calibration=known.replace(hardware=known.hardware | fit_links(samples, hardware)),
+        held_out_error=held_out_error(samples, hardware),
+    )

@@ -1,0 +1,24 @@
+"""How to measure."""
+
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from shardwright.files.checked import Checked, Count, CountOrZero, Positive
+from shardwright.models.graph import Precision
+
+Progress: TypeAlias = Callable[[Sequence[Any]], Iterable[Any]]
+"""Wraps the list of things to measure, as `rich.progress.track` and `tqdm` do."""
+
+
+class Settings(Checked):
+    device: str | None = None
+    """`cpu`, `cuda` or `cuda:N`. A GPU if there is one."""
+    precision: Precision = "mixed"
+    """`mixed` runs under autocast."""
+    warmup: CountOrZero = 3
+    repeats: Count = 10
+    memory_gib: Positive | None = None
+    """Sizes that need more count as out of memory. The device's own, if unset."""
+    cache: Path | bool = True
+    """The file that keeps each time as it is measured. True is the user's cache folder."""
