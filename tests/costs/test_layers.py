@@ -88,9 +88,10 @@ def test_a_split_is_measured_or_else_scaled_and_flagged():
 
 
 @pytest.mark.parametrize("batch", [8, 32])
-def test_the_hardware_model_is_near_a_measured_vgg16(shared, batch):
+@pytest.mark.parametrize("name", ["vgg16", "wide_resnet101_2"])
+def test_the_hardware_model_is_near_measured_steps(shared, name, batch):
     def step_s(source):
         times = graph_times(load_graph(source), COSTS, Part(batch), "fp32")
         return times.forward_s.sum() + times.backward_s.sum()
 
-    assert 0.5 < step_s("vgg16") / step_s(shared / "data/layer_profiles/vgg16.json") < 1.2
+    assert 0.8 < step_s(name) / step_s(shared / f"data/layer_profiles/{name}.json") < 1.2

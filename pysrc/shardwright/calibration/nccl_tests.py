@@ -20,6 +20,7 @@ _PROGRAMS = {
     "sendrecv": Collective.SEND,
 }
 _LAUNCHER_TAG = re.compile(r"^[ \t]*(?:\[[\d,]+\](?:<stdout>:)?|\d+: )", re.MULTILINE)
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")
 _DEBUG_LINE = re.compile(r"(?:\[\d+\] )?[A-Za-z][\w.-]*:\d+:\d+ \[\d+\] .*\n")
 """`NCCL_DEBUG` writes these into the middle of rows. Without them, the halves meet again."""
 _PROGRAM = re.compile(r"\b([a-z_]+)_perf(?:_mpi)?\b")
@@ -61,7 +62,9 @@ def _text_runs(text: str) -> list[_Run]:
     runs: list[_Run] = [_Run()]
     header: list[str] = []
     first_group = None
-    for line in _DEBUG_LINE.sub("", _LAUNCHER_TAG.sub("", text)).splitlines():
+    for noise in (_COLOUR, _LAUNCHER_TAG, _DEBUG_LINE):
+        text = noise.sub("", text)
+    for line in text.splitlines():
         cells = line.replace("#", " ").lower().split()
         program, rank = _PROGRAM.search(line), _RANK.search(line)
         if "concluded" in cells:

@@ -18,12 +18,14 @@ from shardwright.costs.ops import (
     gemm_time,
     memory_bound_time,
 )
-from shardwright.models.graph import LayerGraph, Precision
+from shardwright.models.graph import Kind, LayerGraph, Precision
 
 COMPUTE_DTYPE: dict[Precision, Dtype] = {"fp32": "fp32", "mixed": "bf16"}
 
 ATTENTION_BACKWARD = 2.5
 """The fused backward pass has five matrix products for the forward pass's two."""
+
+_CONV, _CONV_TRANSPOSE = Kind.CONV.code, Kind.CONV_TRANSPOSE.code
 
 
 class Part(NamedTuple):
@@ -82,7 +84,12 @@ def _product_time(
     read = np.minimum(m * k, samples * inputs * layer["input_values"] / layer["groups"])
     reuse = (m * k + k * n + m * n + 1) / (read + k * n + m * n + 1)
     cached = KernelRates(rates.latency_s, reuse * rates.memory_bytes_per_s, *rates[2:])
-    return gemm_time(m, n, k, layer["groups"], cached)
+    # Tensor cores need channels last, so cuDNN reorders the input, the weights and the output.
+    tensors = samples * (inputs * layer["input_values"] + outputs * layer["output_values"])
+    reordered_bytes = 2 * rates.value_bytes * (tensors + layer["groups"] * k * n)
+    reorder_s = 2 * rates.latency_s + memory_bound_time(reordered_bytes, rates)
+    convolves = (layer["kind"] == _CONV) | (layer["kind"] == _CONV_TRANSPOSE)
+    return gemm_time(m, n, k, layer["groups"], cached) + convolves * reorder_s
 
 
 def layer_time(

@@ -158,7 +158,7 @@ def _timings(row: _Row, batches: Sequence[int]) -> list[Timing]:
         if pair == OUT_OF_MEMORY
         else Timing(batch=batch, ways=ways, forward_s=pair[0] / 1e6, backward_s=pair[1] / 1e6)
         for ways, table in tables
-        for batch, pair in table.items()
+        for batch, pair in sorted(table.items())
     ]
 
 

@@ -14,6 +14,9 @@ from shardwright.models.graph.layer import Kind, Shape, Tensor, Window, Work, fo
 Fields: TypeAlias = dict[str, Any]
 Pair: TypeAlias = int | Sequence[int]
 
+MAX_POOL_BACKWARD = 4
+"""Over its forward pass, since each input searches the indices. From DeepPool's A100 profiles."""
+
 
 def window(kernel: Pair, stride: Pair = 1, padding: Pair = 0, dilation: Pair = 1) -> Window:
     given = {"kernel": kernel, "stride": stride, "padding": padding, "dilation": dilation}
@@ -88,7 +91,7 @@ def max_pool(source: Shape, output: Shape, window: Window) -> Fields:
     return {
         "kind": Kind.MAX_POOL,
         "window": window,
-        "work": streaming(moved, moved + math.prod(source)),
+        "work": streaming(moved, MAX_POOL_BACKWARD * moved),
         "saved_inputs": (0,),
         "saved_extras": (Tensor(name="indices", values=math.prod(output), value_bytes=8),),
     }
@@ -97,10 +100,12 @@ def max_pool(source: Shape, output: Shape, window: Window) -> Fields:
 def avg_pool(source: Shape, output: Shape, window: Window | None) -> Fields:
     """Without a window, an adaptive pool. One down to a single pixel runs as a mean."""
     moved = math.prod(source) + math.prod(output)
+    # Backward visits each input once for each window that holds it. Forward has the cache's help.
+    overlap = max(1, math.prod(window.kernel) / math.prod(window.stride)) if window else 1
     return {
         "kind": Kind.AVG_POOL if window else Kind.ADAPTIVE_POOL,
         "window": window,
-        "work": streaming(moved, moved),
+        "work": streaming(math.sqrt(overlap) * moved, overlap * moved),
         "saved_inputs": (0,) if window or math.prod(output[1:]) > 1 else (),
     }
 
