@@ -1,6 +1,7 @@
 """GPUs, their links and calibrations, as data."""
 
 from shardwright.hardware.calibration import Calibration, Fit, load_calibration
+from shardwright.hardware.op_times import OpTimes
 from shardwright.hardware.spec import GPUS, GpuSource, Hardware, Speeds, load_hardware
 
 __all__ = [
@@ -9,6 +10,7 @@ __all__ = [
     "Fit",
     "GpuSource",
     "Hardware",
+    "OpTimes",
     "Speeds",
     "load_calibration",
     "load_hardware",

@@ -9,6 +9,7 @@ from shardwright.errors import InputError
 from shardwright.files.checked import Checked, Count, NotNegative, Positive
 from shardwright.files.envelope import unwrap, wrap
 from shardwright.files.text import PathLike, read_toml, write_text
+from shardwright.hardware.op_times import OpTimes
 from shardwright.hardware.spec import Hardware, Speeds
 
 Factor: TypeAlias = Literal[
@@ -42,6 +43,7 @@ class Calibration(Checked):
     hardware: dict[str, float] = {}  # noqa: RUF012 - pydantic copies defaults
     """Measured fields of `Hardware`, which replace the GPU file's."""
     fits: tuple[Fit, ...] = ()
+    op_times: OpTimes | None = None
 
     def save(self, path: PathLike) -> None:
         body = self.model_dump(mode="json", exclude_none=True)
