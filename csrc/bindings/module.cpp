@@ -16,5 +16,6 @@ PYBIND11_MODULE(_core, module) {
 
     bind_burst(module);
     bind_engine(module);
+    bind_pipeline(module);
     bind_sharding(module);
 }

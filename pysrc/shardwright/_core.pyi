@@ -65,3 +65,39 @@ def search_sharding(
     limits: _Indices,
     max_work: int,
 ) -> tuple[_Indices, _Indices, float, bool, int]: ...
+
+# pipeline
+MAX_CHUNKS: int
+MAX_PASSES: int
+
+_Outcomes: TypeAlias = tuple[_Indices, _Floats, _Indices]
+
+class PipelineJob:
+    def __init__(
+        self,
+        units: _Floats,
+        steps: _Floats,
+        layer_unit: _Indices,
+        pipelines: _Indices,
+        splits: _Indices,
+        forward_only: bool,
+    ) -> None: ...
+    def evaluate(self, threads: int) -> _Outcomes: ...
+    def search(
+        self,
+        weight: _Floats,
+        identity: _Indices,
+        family: _Indices,
+        top: int,
+        families: int,
+        least_memory: bool,
+        exhaustive: bool,
+        work_cap: int,
+        threads: int,
+    ) -> tuple[_Outcomes, int, float]: ...
+    def memory_by_category(self) -> _Floats: ...
+    def lower(
+        self,
+    ) -> tuple[
+        _Floats, _Indices, _Indices, _Indices, _Indices, _Indices, _Indices, _Indices, _Floats
+    ]: ...

@@ -1,0 +1,93 @@
+#include "pipeline/bounds.hpp"
+
+namespace shardwright::pipeline {
+namespace {
+
+/// Covers the rounding of each duration to ticks.
+constexpr double rounding_margin = 1 - 1e-5;
+
+}  // namespace
+
+ModelTotals::ModelTotals(const Setting& setting, std::span<const Index> copies_of_unit)
+    : handoff_(setting.step.handoff), overhead_(setting.step.overhead) {
+    Seconds host_forward = 0, host_backward = 0;
+    for (std::size_t index = 0; index < setting.units.size(); ++index) {
+        const UnitCost& unit = setting.units[index];
+        const double copies = copies_of_unit[index];
+        forward_ += copies * unit.forward;
+        backward_ += copies * (unit.input_gradient + unit.weight_gradient);
+        host_forward += copies * unit.host_forward;
+        host_backward += copies * unit.host_backward;
+        traffic_ += copies * (unit.forward_gather + unit.backward_gather + unit.reduce);
+        once_ += copies * (unit.first_gather + unit.last_reduce);
+        late_ += copies * (unit.late_reduce + unit.optimizer + unit.late_gather);
+        held_ += copies * (unit.weights + unit.gradients + unit.optimizer_state + unit.activations);
+    }
+    // max + serial × min is convex in (host, device), so summing first can only lower it.
+    const double serial = std::min(setting.step.host_serial, 1.0);
+    const auto paced = [&](Seconds host, Seconds device) {
+        return std::max(host, device) + serial * std::min(host, device);
+    };
+    forward_ = paced(host_forward, forward_);
+    backward_ = paced(host_backward, backward_);
+}
+
+Seconds ModelTotals::time_bound(Shape shape, bool forward_only) const {
+    const Seconds handoffs = handoff_ * shape.chunks();
+    const Seconds compute = forward_ + handoffs + (forward_only ? 0 : backward_ + handoffs);
+    const Seconds link = forward_only ? 0 : shape.micro_batches * traffic_ + once_;
+    const Seconds busy = std::max(shape.micro_batches * compute, link);
+    return rounding_margin * ((busy + late_) / shape.ranks + overhead_);
+}
+
+Bytes ModelTotals::memory_bound(Shape shape) const { return rounding_margin * held_ / shape.ranks; }
+
+Seconds time_bound(Stages& stages, const Schedule& schedule, bool blocking_sends) {
+    const Work last_work = schedule.ops.front().back().work;
+    const bool drains = std::ranges::all_of(
+        schedule.ops, [](const auto& ops) { return ops.back().work == Work::backward; });
+    const auto length = [&](Index chunk, PassKind kind) {
+        return stages.pass(chunk, kind).compute.after_start;
+    };
+
+    std::vector<Seconds> ends(schedule.ranks(), -1);
+    Seconds fill = 0, drain = 0;
+    for (Index chunk = 0; chunk < schedule.chunks(); ++chunk) {
+        const Seconds send_on = stages.send(chunk, Work::forward);
+        const Seconds send_back = stages.send(chunk, Work::backward);
+        const Seconds first = length(chunk, PassKind::first_forward);
+        const Index others = schedule.micro_batches - 1;
+        Seconds busy = first + others * length(chunk, PassKind::forward);
+        Seconds sends = send_on;
+        if (drains) {
+            busy +=
+                length(chunk, PassKind::last_backward) + others * length(chunk, PassKind::backward);
+            sends += send_back;
+        } else if (last_work != Work::forward) {
+            const ChunkTotals& totals = stages.totals(chunk);
+            busy += rounding_margin * schedule.micro_batches * totals.backward;
+        }
+
+        Seconds& end = ends[schedule.rank_of_chunk[chunk]];
+        if (end < 0) {
+            // The rank's first chunk. A blocking send is counted with the passes.
+            end = fill + (drains ? drain + (blocking_sends ? 0 : send_back) : 0);
+        }
+        end += busy + (blocking_sends ? schedule.micro_batches * sends : 0);
+
+        fill += first + send_on;
+        if (drains) {
+            const auto& last = stages.pass(chunk, PassKind::last_backward);
+            const Seconds computed = last.compute.after_start;
+            drain += send_back + computed;
+            if (chunk == 0) {
+                const Seconds reduced = std::max(last.link.after_start - computed, 0.0);
+                const Seconds tail = reduced + stages.rank(schedule.rank_of_chunk[0]).late_reduce;
+                drain += tail, end += tail;
+            }
+        }
+    }
+    return rounding_margin * (std::ranges::max(ends) + stages.closing());
+}
+
+}  // namespace shardwright::pipeline

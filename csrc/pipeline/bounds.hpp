@@ -1,0 +1,29 @@
+#pragma once
+
+#include "pipeline/stages.hpp"
+
+namespace shardwright::pipeline {
+
+/// Sums over the whole model, which bound a step before its layers are split.
+class ModelTotals {
+  public:
+    explicit ModelTotals(const Setting& setting, std::span<const Index> copies_of_unit);
+
+    /// No split does better than giving each rank the same share.
+    Seconds time_bound(Shape shape, bool forward_only) const;
+    Bytes memory_bound(Shape shape) const;
+
+  private:
+    Seconds forward_ = 0, backward_ = 0;  ///< the compute stream, for one micro-batch
+    Seconds traffic_ = 0;                 ///< the link, for one micro-batch
+    Seconds once_ = 0;                    ///< the link, once a step
+    Seconds late_ = 0;                    ///< after the last pass
+    Seconds handoff_, overhead_;
+    Bytes held_ = 0;
+};
+
+/// No rank starts before its first input arrives, or runs its passes faster than back to back.
+/// If a rank ends on a whole backward, that gradient must still travel to the first chunk.
+Seconds time_bound(Stages& stages, const Schedule& schedule, bool blocking_sends);
+
+}  // namespace shardwright::pipeline

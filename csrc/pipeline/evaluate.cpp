@@ -1,0 +1,129 @@
+#include "pipeline/evaluate.hpp"
+
+#include "common/parallel.hpp"
+#include "pipeline/bounds.hpp"
+#include "pipeline/memory.hpp"
+#include "pipeline/partition.hpp"
+
+namespace shardwright::pipeline {
+namespace {
+
+class Evaluator {
+  public:
+    Evaluator(const Job& job, Index index)
+        : job_(job),
+          index_(index),
+          pipeline_(job.pipelines[index]),
+          schedule_(job.schedule_of(pipeline_)),
+          in_flight_(most_in_flight(schedule_)),
+          partitioner_(schedule_, in_flight_),
+          fixed_split_(job.fixed_split(pipeline_)) {
+        const auto layers = static_cast<Index>(job.tables.layer_unit.size());
+        if (layers % schedule_.chunks() == 0) even_split_ = even_split(layers, schedule_.chunks());
+        waiting_.reserve(lanes);
+    }
+
+    void add(const Attempt& attempt) {
+        if (!fixed_split_.empty()) {
+            try_split(attempt, fixed_split_);
+            return;
+        }
+        const Setting setting = job_.tables[attempt.setting];
+        const Split balanced = partitioner_.balanced(setting);
+        const Bytes memory = try_split(attempt, balanced);
+        if (!even_split_.empty() && even_split_ != balanced) try_split(attempt, even_split_);
+        if (memory <= setting.step.memory_limit) return;
+        const auto lean = partitioner_.within_memory(setting);
+        if (lean && *lean != balanced && *lean != even_split_) try_split(attempt, *lean);
+    }
+
+    std::vector<Outcome> finish() {
+        flush();
+        return std::move(outcomes_);
+    }
+
+  private:
+    /// Queues the split for replay unless a bound rules it out. Returns its memory bound.
+    Bytes try_split(const Attempt& attempt, const Split& split) {
+        Stages stages(job_.tables[attempt.setting], schedule_, split);
+        const Bytes memory = memory_bound(stages, schedule_, in_flight_);
+        if (memory > attempt.memory_cutoff) return memory;
+        if (attempt.time_cutoff < infinity &&
+            time_bound(stages, schedule_, pipeline_.blocking_sends) > attempt.time_cutoff) {
+            return memory;
+        }
+        waiting_settings_[waiting_.size()] = attempt.setting;
+        waiting_.push_back(std::move(stages));
+        if (waiting_.size() == lanes) flush();
+        return memory;
+    }
+
+    void flush() {
+        if (waiting_.empty()) return;
+        if (program_.instructions.empty()) program_ = compile(schedule_);
+        std::array<Measures, lanes> measures;
+        replay(schedule_, program_, pipeline_.blocking_sends, waiting_, measures);
+        for (std::size_t lane = 0; lane < waiting_.size(); ++lane) {
+            const Stages& stages = waiting_[lane];
+            const bool fits = measures[lane].peak <= stages.setting().step.memory_limit;
+            record({index_, waiting_settings_[lane], measures[lane], fits, stages.split()});
+        }
+        waiting_.clear();
+    }
+
+    void record(Outcome outcome) {
+        if (outcomes_.empty() || outcomes_.back().setting != outcome.setting) {
+            outcomes_.push_back(std::move(outcome));
+            return;
+        }
+        Outcome& rival = outcomes_.back();
+        if (outcome.fits &&
+            (!rival.fits || outcome.measures.step_time < rival.measures.step_time)) {
+            rival = std::move(outcome);
+        }
+    }
+
+    const Job& job_;
+    const Index index_;
+    const Pipeline& pipeline_;
+    const Schedule schedule_;
+    const std::vector<Index> in_flight_;
+    const Partitioner partitioner_;
+    const Split fixed_split_;
+    Split even_split_;
+    Program program_;
+    std::vector<Stages> waiting_;
+    std::array<Index, lanes> waiting_settings_;
+    std::vector<Outcome> outcomes_;
+};
+
+}  // namespace
+
+std::vector<Outcome> evaluate_pipeline(const Job& job, Index pipeline,
+                                       std::span<const Attempt> attempts,
+                                       const std::function<void()>& poll) {
+    if (attempts.empty()) return {};
+    Evaluator evaluator(job, pipeline);
+    for (std::size_t i = 0; i < attempts.size(); ++i) {
+        if (i % lanes == 0) poll();
+        evaluator.add(attempts[i]);
+    }
+    return evaluator.finish();
+}
+
+std::vector<Outcome> evaluate(const Job& job, int threads, Interrupt interrupt) {
+    check(job);
+    std::vector<std::vector<Outcome>> parts(job.pipelines.size());
+    parallel_for(parts.size(), threads, interrupt, [&](std::size_t index, const auto& poll) {
+        std::vector<Attempt> attempts;
+        const Pipeline& pipeline = job.pipelines[index];
+        for (Index s = pipeline.first_setting; s < pipeline.end_setting; ++s)
+            attempts.push_back({s});
+        parts[index] = evaluate_pipeline(job, Index(index), attempts, poll);
+    });
+    std::vector<Outcome> outcomes;
+    for (auto& part : parts) std::ranges::move(part, std::back_inserter(outcomes));
+    return outcomes;
+}
+
+}  // namespace shardwright::pipeline

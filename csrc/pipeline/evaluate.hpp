@@ -1,0 +1,40 @@
+#pragma once
+
+#include <functional>
+#include <span>
+#include <vector>
+
+#include "common/interrupt.hpp"
+#include "pipeline/job.hpp"
+#include "pipeline/replay.hpp"
+
+namespace shardwright::pipeline {
+
+/// A layout, with the best split found for it.
+struct Outcome {
+    Index pipeline;
+    Index setting;
+    Measures measures;
+    bool fits;
+    Split split;
+};
+
+/// A setting to try, and what its result must meet to be of interest.
+struct Attempt {
+    Index setting;
+    Seconds time_cutoff = infinity;
+    Bytes memory_cutoff = infinity;
+};
+
+/// Times the attempts on one pipeline, in order. One whose bounds pass a cutoff is left out.
+///
+/// Unless the split is fixed, up to three are tried: the balanced one, the even one, and one that
+/// spares the memory of early stages. The fastest that fits wins; if none fits, the first.
+std::vector<Outcome> evaluate_pipeline(const Job& job, Index pipeline,
+                                       std::span<const Attempt> attempts,
+                                       const std::function<void()>& poll);
+
+/// Every layout of the job, in order.
+std::vector<Outcome> evaluate(const Job& job, int threads, Interrupt interrupt);
+
+}  // namespace shardwright::pipeline

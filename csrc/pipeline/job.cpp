@@ -1,0 +1,54 @@
+#include "pipeline/job.hpp"
+
+#include "common/errors.hpp"
+#include "pipeline/partition.hpp"
+
+namespace shardwright::pipeline {
+namespace {
+
+void check_split(const Job& job, const Pipeline& pipeline) {
+    if (pipeline.split == best_split || pipeline.split == even_split_only) return;
+    if (pipeline.split < 0 || pipeline.split > std::ssize(job.splits) - pipeline.shape.chunks()) {
+        reject("a pipeline's split starts at ", pipeline.split, ", outside the splits given");
+    }
+    std::int64_t total = 0;
+    for (Index layers : job.fixed_split(pipeline)) {
+        if (layers < 0) reject("a chunk has ", layers, " layers; it must have at least 0");
+        total += layers;
+    }
+    if (total != std::ssize(job.tables.layer_unit)) {
+        reject("a split has ", total, " layers; the model has ", job.tables.layer_unit.size());
+    }
+}
+
+}  // namespace
+
+Schedule Job::schedule_of(const Pipeline& pipeline) const {
+    Schedule schedule = make_schedule(pipeline.kind, pipeline.shape);
+    if (forward_only) drop_backward(schedule);
+    return schedule;
+}
+
+Split Job::fixed_split(const Pipeline& pipeline) const {
+    const Index chunks = pipeline.shape.chunks();
+    if (pipeline.split == best_split) return {};
+    if (pipeline.split == even_split_only)
+        return even_split(Index(tables.layer_unit.size()), chunks);
+    const auto given = splits.subspan(pipeline.split, chunks);
+    return {given.begin(), given.end()};
+}
+
+void check(const Job& job) {
+    check(job.tables);
+    for (const Pipeline& pipeline : job.pipelines) {
+        check(pipeline.kind, pipeline.shape);
+        if (pipeline.first_setting < 0 || pipeline.first_setting > pipeline.end_setting ||
+            pipeline.end_setting > std::ssize(job.tables.steps)) {
+            reject("a pipeline takes settings ", pipeline.first_setting, " to ",
+                   pipeline.end_setting, "; there are ", job.tables.steps.size());
+        }
+        check_split(job, pipeline);
+    }
+}
+
+}  // namespace shardwright::pipeline

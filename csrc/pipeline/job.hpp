@@ -1,0 +1,40 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "pipeline/chunk.hpp"
+
+namespace shardwright::pipeline {
+
+/// Values of `Pipeline::split` that are not an offset into `Job::splits`.
+inline constexpr Index best_split = -1;
+inline constexpr Index even_split_only = -2;
+
+/// One schedule, and the settings to run on it. kernels/pipeline.py lists the fields in this order.
+struct Pipeline {
+    ScheduleKind kind;
+    Shape shape;
+    Index first_setting;
+    Index end_setting;
+    Index blocking_sends;
+    Index split;
+};
+
+/// Layouts of one model: each pipeline with each of its settings.
+struct Job {
+    Tables tables;
+    std::span<const Pipeline> pipelines;
+    std::span<const Index> splits;  ///< those given by hand, end to end
+    bool forward_only;
+
+    Schedule schedule_of(const Pipeline& pipeline) const;
+
+    /// The split that the pipeline is held to; empty if it is free to choose.
+    Split fixed_split(const Pipeline& pipeline) const;
+};
+
+/// Throws InvalidArray, naming the entry, unless everything is in range.
+void check(const Job& job);
+
+}  // namespace shardwright::pipeline

@@ -1,0 +1,124 @@
+#include "pipeline/program.hpp"
+
+#include <string>
+
+#include "common/errors.hpp"
+
+namespace shardwright::pipeline {
+namespace {
+
+/// Where the input of a pass is, if it is not in a mailbox.
+constexpr Index not_yet = -2;
+constexpr Index on_this_rank = none;
+
+class Compiler {
+  public:
+    explicit Compiler(const Schedule& schedule)
+        : schedule_(schedule),
+          activations_(std::size_t(schedule.chunks()) * schedule.micro_batches, not_yet),
+          gradients_(activations_),
+          done_(activations_.size()),
+          forwards_(schedule.chunks()),
+          weight_gradients_(schedule.chunks()) {
+        for (Index i = 0; i < schedule.micro_batches; ++i) activations_[at(0, i)] = on_this_rank;
+    }
+
+    Program run() {
+        std::size_t total = 0;
+        for (const auto& ops : schedule_.ops) total += ops.size();
+        program_.instructions.reserve(total);
+
+        // Ranks take turns, one pass each, so that neighbouring passes seldom wait for each other
+        // and the processor can overlap their replay.
+        std::vector<std::size_t> next(schedule_.ranks());
+        while (program_.instructions.size() < total) {
+            const std::size_t before = program_.instructions.size();
+            for (Index rank = 0; rank < schedule_.ranks(); ++rank) {
+                const auto& ops = schedule_.ops[rank];
+                if (next[rank] < ops.size() && try_emit(rank, ops[next[rank]])) ++next[rank];
+            }
+            if (program_.instructions.size() == before) reject_deadlock(next);
+        }
+        return std::move(program_);
+    }
+
+  private:
+    enum Done : std::uint8_t { nothing, forward, input_gradient };
+
+    std::size_t at(Index chunk, Index micro_batch) const {
+        return std::size_t(micro_batch) * schedule_.chunks() + chunk;
+    }
+
+    Index input_of(const Op& op) const {
+        const std::size_t slot = at(op.chunk, op.micro_batch);
+        if (op.work == Work::forward) return activations_[slot];
+        if (op.work == Work::weight_gradient) {
+            return done_[slot] == input_gradient ? on_this_rank : not_yet;
+        }
+        return gradients_[slot];
+    }
+
+    PassKind kind_of(const Op& op) {
+        if (op.work == Work::forward) {
+            return forwards_[op.chunk]++ == 0 ? PassKind::first_forward : PassKind::forward;
+        }
+        if (op.work == Work::input_gradient) return PassKind::input_gradient;
+        const bool last = ++weight_gradients_[op.chunk] == schedule_.micro_batches;
+        if (op.work == Work::backward) return last ? PassKind::last_backward : PassKind::backward;
+        return last ? PassKind::last_weight_gradient : PassKind::weight_gradient;
+    }
+
+    bool try_emit(Index rank, const Op& op) {
+        const Index inbox = input_of(op);
+        if (inbox == not_yet) return false;
+        if (inbox != on_this_rank) free_mailboxes_.push_back(inbox);
+
+        const bool is_forward = op.work == Work::forward;
+        done_[at(op.chunk, op.micro_batch)] = is_forward ? forward : input_gradient;
+        const Index receiver = next_chunk(op.work, op.chunk);
+        Index outbox = none;
+        if (receiver == schedule_.chunks()) {
+            gradients_[at(op.chunk, op.micro_batch)] = on_this_rank;
+        } else if (receiver >= 0) {
+            if (schedule_.rank_of_chunk[receiver] != rank) outbox = take_mailbox();
+            (is_forward ? activations_ : gradients_)[at(receiver, op.micro_batch)] = outbox;
+        }
+        const PassKind kind = kind_of(op);
+        program_.kinds_used |= 1u << Index(kind);
+        program_.instructions.push_back({kind, rank, op.chunk, op.micro_batch, inbox, outbox});
+        return true;
+    }
+
+    Index take_mailbox() {
+        if (free_mailboxes_.empty()) return program_.mailboxes++;
+        const Index mailbox = free_mailboxes_.back();
+        free_mailboxes_.pop_back();
+        return mailbox;
+    }
+
+    [[noreturn]] void reject_deadlock(const std::vector<std::size_t>& next) const {
+        std::string stuck;
+        for (Index rank = 0; rank < schedule_.ranks(); ++rank) {
+            if (next[rank] == schedule_.ops[rank].size()) continue;
+            const Op& op = schedule_.ops[rank][next[rank]];
+            stuck += " " + std::to_string(op.chunk) + "FBIW"[Index(op.work)] +
+                     std::to_string(op.micro_batch);
+        }
+        reject("the schedule deadlocks at", stuck);
+    }
+
+    const Schedule& schedule_;
+    std::vector<Index> activations_;
+    std::vector<Index> gradients_;
+    std::vector<Done> done_;
+    std::vector<Index> forwards_;
+    std::vector<Index> weight_gradients_;
+    std::vector<Index> free_mailboxes_;
+    Program program_;
+};
+
+}  // namespace
+
+Program compile(const Schedule& schedule) { return Compiler(schedule).run(); }
+
+}  // namespace shardwright::pipeline

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <span>
+
+#include "pipeline/stages.hpp"
+
+namespace shardwright::pipeline {
+
+struct Measures {
+    Seconds step_time;
+    Bytes peak;  ///< on the fullest rank
+    Bytes first_rank_peak;
+};
+
+/// How many settings one replay takes.
+inline constexpr std::size_t lanes = 8;
+
+/// Runs one program for up to `lanes` settings at once, one in each vector lane. Streams run in
+/// order, so one pass over the program gives the times that the engine gives for `lower`'s graph.
+/// A blocking send holds up the sender's next pass.
+void replay(const Schedule& schedule, const Program& program, bool blocking_sends,
+            std::span<Stages> settings, std::span<Measures> results);
+
+}  // namespace shardwright::pipeline
