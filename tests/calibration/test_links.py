@@ -39,6 +39,11 @@ def test_recovers_the_links_that_made_the_samples(gbps):
     assert 0.005 < held_out_error(samples, H100) < 0.03
 
 
+def test_short_messages_do_not_make_a_link_faster_than_its_rating():
+    samples = [LinkSample(Collective.SEND, 2**n, 2, 2, 1e-3 / n) for n in range(8, 16)]
+    assert fit_links(samples, H100)["network_gbps"] == pytest.approx(H100.network_gbps)
+
+
 def test_only_links_that_were_crossed_are_fitted():
     assert not any("network" in key for key in fit_links(samples_on(H100, [(8, 1)]), H100))
     assert not any("nvlink" in key for key in fit_links(samples_on(H100, [(16, 2)]), H100))

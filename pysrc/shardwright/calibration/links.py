@@ -12,12 +12,16 @@ from shardwright.hardware import Hardware
 
 _NVLINK = ("nvlink_gb_per_s", "nvlink_latency_us", "nvlink_hop_us", "nvlink_ramp")
 _NETWORK = ("network_gbps", "network_latency_us")
+_DELAYS = (*_NVLINK[1:], *_NETWORK[1:])
 _EFFICIENCY_OF = {"nvlink_gb_per_s": "nvlink_efficiency", "network_gbps": "network_efficiency"}
 
 _PRIOR_WEIGHT = 0.003
 """Holds a constant that the samples say nothing about at its present value."""
 _SMALL_BYTES = 2**20
 """Training moves most of its bytes in larger messages, so smaller ones count for less."""
+_HEADROOM = 1.25
+"""How far a link's limit may lie above the best rate seen."""
+_MOST_RAMP = 3.0
 _FOLDS = 5
 
 
@@ -83,6 +87,19 @@ def _predict(table: NDArray[np.float64], hardware: Hardware) -> NDArray[np.float
     return np.asarray(np.select([kinds == kind for kind in Collective], times))
 
 
+def _ceilings(table: NDArray[np.float64], hardware: Hardware) -> dict[str, float]:
+    """Noise in short messages must not pass for a link that is faster than its rating."""
+    links = dict.fromkeys(_EFFICIENCY_OF, 1e30) | dict.fromkeys(_DELAYS, 0.0)
+    ceilings = {"nvlink_ramp": _MOST_RAMP}
+    for rate, efficiency in _EFFICIENCY_OF.items():
+        # With this link alone at a rate of 1, a time over the measured one is the rate reached.
+        alone = hardware.model_copy(update=links | {rate: 1.0, efficiency: 1.0})
+        reached = float((_predict(table, alone) / table[:, 4]).max())
+        most = max(getattr(hardware, rate), _HEADROOM * reached)
+        ceilings[rate] = most / getattr(hardware, efficiency)
+    return ceilings
+
+
 def _fit(table: NDArray[np.float64], hardware: Hardware) -> dict[str, float]:
     from scipy.optimize import least_squares
 
@@ -101,5 +118,7 @@ def _fit(table: NDArray[np.float64], hardware: Hardware) -> dict[str, float]:
 
     # A network that starts out faster than the NVLink has no say in any time, so no slope.
     start = prior - 3 * np.equal(keys, "network_gbps")
-    bounds = (prior - 15, prior + 15)
+    ceiling = _ceilings(table, hardware)
+    most = np.log([ceiling.get(key, np.inf) for key in keys]).clip(prior + 1e-9, prior + 15)
+    bounds = (prior - 15, most)
     return fields(least_squares(residuals, start, bounds=bounds, loss="soft_l1", f_scale=0.1).x)

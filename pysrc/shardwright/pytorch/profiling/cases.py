@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from shardwright.costs.layers import Part
 from shardwright.models.graph import Kind, Layer, Shape, Window, as_image
+from shardwright.pytorch.capture.op_traits import ACTIVATIONS
 
 
 class Case(NamedTuple):
@@ -43,11 +44,12 @@ def case_for(layer: Layer, part: Part) -> Case | None:
             return Case("batch_norm", (output,), values, (output[1:2],) * 2)
         case Kind.LAYER_NORM:
             return Case("layer_norm", (output,), values, (output[-1:],) * 2)
-        case Kind.ACTIVATION | Kind.DROPOUT:
-            function = "dropout" if layer.kind == Kind.DROPOUT else layer.op or "relu"
+        case Kind.DROPOUT:
+            return Case("dropout", (output,), values)
+        case Kind.ACTIVATION if (function := layer.op or "relu") in ACTIVATIONS:
             return Case(function, (output,), values)
-        case Kind.ELEMENTWISE if layer.op.endswith("softmax"):
-            return Case(layer.op, (output,), values)
+        case Kind.ELEMENTWISE if layer.op in ("softmax", "safe_softmax", "log_softmax"):
+            return Case(layer.op.removeprefix("safe_"), (output,), values)
         case Kind.ADD:
             return Case("add", (output,) * max(2, len(layer.inputs)), values)
         case Kind.CONCAT:

@@ -61,7 +61,6 @@ FUNCTIONS: dict[str, Callable[..., Pass]] = {
     "layer_norm": _direct(lambda x, *affine: functional.layer_norm(x, x.shape[-1:], *affine)),
     "dropout": _direct(functional.dropout),
     "softmax": _direct(lambda x: x.softmax(-1)),
-    "safe_softmax": _direct(lambda x: x.softmax(-1)),
     "log_softmax": _direct(lambda x: x.log_softmax(-1)),
     "add": _direct(lambda first, *rest: sum(rest, first)),
     "concat": _direct(lambda *parts: torch.cat(parts, 1)),

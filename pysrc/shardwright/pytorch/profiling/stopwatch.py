@@ -22,6 +22,8 @@ Seconds: TypeAlias = tuple[float, float]
 
 _HEAD_START_CYCLES = 2_000_000
 """About 1 ms of GPU time, in which the host queues the launches, as it does in training."""
+_OTHER_REFUSALS = ("can't allocate memory", "STATUS_ALLOC_FAILED")
+"""How the CPU's allocator, and cuBLAS and cuDNN, say that memory ran out."""
 
 
 def pick_device(name: str | None) -> torch.device:
@@ -80,7 +82,7 @@ class Stopwatch:
         except torch.OutOfMemoryError:
             pass
         except RuntimeError as error:
-            if "can't allocate memory" not in str(error):
+            if not any(words in str(error) for words in _OTHER_REFUSALS):
                 reason = str(error).partition("\n")[0]
                 raise InputError(f"PyTorch cannot run {case} on {self.name}: {reason}") from error
         # Only now has the traceback let go of the tensors.
