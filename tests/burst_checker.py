@@ -40,9 +40,8 @@ def check_plan(plan, *, limit, exempt_s=300e-6):
             assert (ranks, row["split"]) == (sources[0]["ranks"], sources[0]["split"])
             assert row["transfer_s"] == 0
 
-        gpu_s = len(ranks) * (row["transfer_s"] + row["compute_s"] + row["sync_s"])
         if row["one_gpu_s"] > exempt_s * (1 + CLOSE):
-            assert row["amplification"] == pytest.approx(gpu_s / row["one_gpu_s"])
+            assert row["amplification"] == pytest.approx(len(ranks) * held_s / row["one_gpu_s"])
             assert limit is None or row["amplification"] <= limit * (1 + CLOSE)
 
     for busy in spans.values():

@@ -10,24 +10,33 @@
 namespace shardwright::burst {
 namespace {
 
-constexpr std::size_t beam_growth = 8;
+constexpr std::size_t first_beam = 2, beam_growth = 8;
 /// Real ranks are not searched to a proof.
-constexpr std::size_t widest_placement_beam = 64;
+constexpr std::size_t widest_placement_beam = 128;
+/// Many placements share a bound. Of those, the ones that waste less GPU-time tend to end sooner.
+constexpr double weight_of_area = 0.5;
 /// These two bound the memory of a pass: partial schedules kept in all, and moves after one task.
 constexpr std::size_t most_states = 1 << 22, most_moves = 1 << 21;
 
 /// One way to extend a partial schedule by a task. Most never become states.
 struct Move {
     Seconds bound;
-    /// GPU-time held so far, and the least still to come.
-    Seconds area;
+    /// When the GPUs would finish if the work that is left packed perfectly.
+    Seconds packed_end;
     Seconds start, finish;
     Index parent, task, choice, first_rank;
+};
 
-    bool operator<(const Move& other) const {
-        return std::tie(bound, area, start, parent, task, choice, first_rank) <
-               std::tie(other.bound, other.area, other.start, other.parent, other.task,
-                        other.choice, other.first_rank);
+/// Best first. No two moves tie, so every library's sort gives the same order.
+struct Ranking {
+    double area_weight;
+
+    bool operator()(const Move& a, const Move& b) const {
+        const Seconds x = a.bound + area_weight * a.packed_end;
+        const Seconds y = b.bound + area_weight * b.packed_end;
+        if (x != y) return x < y;
+        return std::tie(a.packed_end, a.start, a.parent, a.task, a.choice, a.first_rank) <
+               std::tie(b.packed_end, b.start, b.parent, b.task, b.choice, b.first_rank);
     }
 };
 
@@ -43,13 +52,14 @@ class Search {
           query_(query),
           work_(work),
           bounds_(graph, query.block, query.join_choice, work),
+          ranking_{query.real_ranks ? weight_of_area : 0},
           cutoff_(query.cutoff) {}
 
     BlockSchedule run() {
         const std::size_t widest =
             query_.real_ranks ? widest_placement_beam : most_states / (query_.block.size() + 1);
         best_.lower_bound = query_.floor;
-        for (std::size_t beam = 1; !best_.proved; beam *= beam_growth) {
+        for (std::size_t beam = first_beam; !best_.proved; beam *= beam_growth) {
             best_.lower_bound = std::max(best_.lower_bound, pass(std::min(beam, widest)));
             best_.proved = !improves(best_.lower_bound, cutoff_);
             if (beam >= widest || work_.spent() >= query_.stop_at) break;
@@ -83,8 +93,8 @@ class Search {
         steps_.clear();
         flows_.clear();
         const Run idle{graph_.gpus(), 0};
-        State state{{}, {&idle, 1}, 0, 0, 0, none};
-        send_outputs({query_.block.fork, query_.fork_choice, 0, 0}, 0, state);
+        State state{{}, {&idle, 1}, 0, 0, none};
+        send_outputs({query_.block.fork, query_.fork_choice, query_.fork_first_rank, 0}, 0, state);
         states_.reset(1);
         states_.add(state, work_);
     }
@@ -144,12 +154,11 @@ class Search {
                 earliest = std::min(earliest, arrival);
                 if (!improves(arrival, cutoff_)) continue;
                 const Seconds area = width * (finish - start) + after.area + area_beside;
-                const Seconds bound =
-                    std::max({arrival, start + origin.longest_path,
-                              (area_until(state.pool, start) + area) / graph_.gpus()});
+                const Seconds packed_end = (area_until(state.pool, start) + area) / graph_.gpus();
+                const Seconds bound = std::max({arrival, start + origin.longest_path, packed_end});
                 if (!improves(bound, cutoff_)) continue;
-                moves_.push_back({bound, state.area + area, start, finish, origin.index, task,
-                                  choice, first_rank});
+                moves_.push_back(
+                    {bound, packed_end, start, finish, origin.index, task, choice, first_rank});
             }
             work_.spend(first_ranks_.size() * inputs.size());
         }
@@ -184,10 +193,15 @@ class Search {
         return {start, start + waiting + graph_.own(task, choice)};
     }
 
+    /// Gives up on the moves from `first` on.
+    void drop(std::vector<Move>::iterator first) {
+        for (; first != moves_.end(); ++first) dropped_ = std::min(dropped_, first->bound);
+    }
+
     void halve_moves() {
         const auto middle = moves_.begin() + moves_.size() / 2;
-        std::nth_element(moves_.begin(), middle, moves_.end());
-        dropped_ = std::min(dropped_, middle->bound);
+        std::nth_element(moves_.begin(), middle, moves_.end(), ranking_);
+        drop(middle);
         moves_.erase(middle, moves_.end());
     }
 
@@ -199,11 +213,11 @@ class Search {
         for (auto move = moves_.begin(); move != moves_.end(); ++move) {
             if (move == sorted) {
                 sorted += std::min<std::size_t>(batch, moves_.end() - sorted);
-                std::nth_element(move, sorted, moves_.end());
-                std::sort(move, sorted);
+                std::nth_element(move, sorted, moves_.end(), ranking_);
+                std::sort(move, sorted, ranking_);
             }
             if (next_.size() == beam || (may_stop && work_.spent() >= query_.stop_at)) {
-                dropped_ = std::min(dropped_, move->bound);
+                drop(move);
                 break;
             }
             apply(*move);
@@ -231,8 +245,7 @@ class Search {
             if (graph_.inputs(reader) == 1) flow.ready = std::max(flow.ready, now);
             if (reader != move.task) flows_.push_back(flow);
         }
-        const Seconds area = parent.area + width * (move.finish - move.start);
-        State state{{}, runs_, parent.arrival, move.bound, area, Index(steps_.size())};
+        State state{{}, runs_, parent.arrival, move.bound, Index(steps_.size())};
         send_outputs(placed, move.finish, state);
         work_.spend(flows_.size() + runs_.size());
         if (improves(state.bound, cutoff_) && next_.add(state, work_)) {
@@ -270,6 +283,7 @@ class Search {
     const BlockQuery& query_;
     Work& work_;
     const Bounds bounds_;
+    const Ranking ranking_;
 
     Seconds cutoff_;
     BlockSchedule best_;

@@ -14,8 +14,9 @@ struct BlockQuery {
     Index fork_choice;
     Index join_choice;
     /// If false, GPUs are interchangeable, data stays in place, and the search is exact. If true,
-    /// tasks get consecutive ranks and pay for moves, with the fork and the join from rank 0.
+    /// tasks get consecutive ranks and pay for moves, with the join from rank 0.
     bool real_ranks = false;
+    Index fork_first_rank = 0;
     /// Only schedules faster than this are of interest. Without one, the search goes on past
     /// `stop_at` until its first pass ends.
     Seconds cutoff = infinity;

@@ -28,8 +28,6 @@ struct State {
     Seconds arrival;
     /// No completion ends sooner.
     Seconds bound;
-    /// The GPU-time that the placed tasks hold.
-    Seconds area;
     /// The search's record of the last task placed.
     Index step;
 };

@@ -1,53 +1,17 @@
 #include "burst/plan.hpp"
 
 #include <map>
+#include <numeric>
 
 #include "burst/block_search.hpp"
 #include "burst/bounds.hpp"
 #include "burst/chain.hpp"
 #include "burst/costs.hpp"
-#include "burst/pool.hpp"
+#include "burst/in_order.hpp"
 #include "burst/sequential.hpp"
 
 namespace shardwright::burst {
 namespace {
-
-/// Starts each task, in order, as early as its inputs and its ranks allow.
-Plan run_in_order(const Graph& graph, std::vector<Placed> tasks) {
-    Plan plan;
-    std::vector<const Placed*> by_task(tasks.size());
-    std::vector<Seconds> finish(tasks.size());
-    std::vector<Run> pool{{graph.gpus(), 0}}, next;
-    for (Placed& placed : tasks) {
-        const Index task = placed.task;
-        const Ranks ranks{placed.first_rank, graph.width(task, placed.choice)};
-        Seconds held = graph.own(task, placed.choice);
-        placed.start = free_at(pool, ranks);
-        for (Index edge = graph.first_input(task); edge < graph.first_input(task + 1); ++edge) {
-            const Placed& input = *by_task[graph.src(edge)];
-            const Seconds transfer =
-                graph.transfer(edge, input.choice, input.first_rank, placed.choice, ranks.first);
-            const bool alone = graph.inputs(task) == 1;
-            held += alone ? transfer : 0;
-            placed.start = std::max(placed.start, finish[input.task] + (alone ? 0 : transfer));
-        }
-        by_task[task] = &placed;
-        finish[task] = placed.start + held;
-        plan.area += ranks.count * held;
-        next.clear();
-        PoolWriter(next).take_ranks(pool, ranks, 0, finish[task]);
-        pool.swap(next);
-    }
-    plan.makespan = finish.back();
-    plan.tasks = std::move(tasks);
-    return plan;
-}
-
-Plan run_from_rank_zero(const Graph& graph, std::span<const Index> choice) {
-    std::vector<Placed> tasks(choice.size());
-    for (Index task = 0; task < graph.tasks(); ++task) tasks[task] = {task, choice[task], 0, 0};
-    return run_in_order(graph, std::move(tasks));
-}
 
 /// Cuts the graph at the tasks that no edge passes over.
 std::vector<Block> cut_into_blocks(const Graph& graph) {
@@ -79,23 +43,23 @@ class BlockChain {
     }
 
     /// Gives real ranks to the blocks that may be on the best path.
-    std::vector<Placed> place(std::int64_t work_cap) const {
-        BlockChain trial = *this;
-        trial.refine(true, work_cap);
-        const Path best = trial.shortest(trial.upper_);
-        std::vector<Placed> tasks{{0, best.choice[0], 0, 0}};
-        for (std::size_t block = 0; block < blocks_.size(); ++block) {
-            const std::vector<Placed>& inside = trial.schedules_[cell(best, block)];
-            tasks.insert(tasks.end(), inside.begin(), inside.end());
-            tasks.push_back({blocks_[block].join, best.choice[block + 1], 0, 0});
-        }
-        return tasks;
+    std::vector<Placed> place(std::int64_t work_cap) {
+        refine(work_.spent() + work_cap, [&](const BlockQuery& query, std::size_t at) {
+            lower_[at] = place_block(query, at);
+        });
+        return tasks_on(shortest(upper_));
     }
 
     /// The optimum with interchangeable GPUs, or a bound on it; and whether it is the optimum.
     std::pair<Seconds, bool> bound(std::int64_t work_cap) {
         BlockChain trial = *this;
-        const Seconds least = trial.refine(false, work_cap), most = shortest(trial.upper_).cost;
+        const auto search = [&](const BlockQuery& query, std::size_t at) {
+            const BlockSchedule found = search_block(graph_, query, work_);
+            trial.lower_[at] = found.lower_bound;
+            trial.upper_[at] = std::min(trial.upper_[at], found.makespan);
+        };
+        const Seconds least = trial.refine(work_.spent() + work_cap, search);
+        const Seconds most = shortest(trial.upper_).cost;
         lower_ = std::move(trial.lower_);
         // The cutoffs are differences of sums, and carry their rounding.
         const bool proved = least >= most * (1 - 1e-11);
@@ -103,6 +67,12 @@ class BlockChain {
     }
 
   private:
+    struct Schedule {
+        std::vector<Placed> tasks;
+        /// Whether the fork is on the last ranks.
+        bool crosses = false;
+    };
+
     struct Path {
         std::vector<Index> choice;
         Seconds cost;
@@ -149,29 +119,27 @@ class BlockChain {
         const std::size_t at = cell(index, fork.choice, join.choice);
         // The task after the fork has it as its only input, so it starts as the fork finishes.
         upper_[at] = join.start - tasks[block.fork + 1].start;
-        schedules_[at].assign(&fork + 1, &join);
+        schedules_[at].tasks.assign(&fork + 1, &join);
     }
 
-    /// Searches until the shortest path has only searched blocks, and returns its cost.
-    Seconds refine(bool real_ranks, std::int64_t work_cap) {
-        const std::int64_t began = work_.spent();
+    /// Calls `search` until the shortest path has only searched blocks, and returns its cost.
+    Seconds refine(std::int64_t stop_at, const auto& search) {
         std::vector<bool> searched(lower_.size());
         while (true) {
             const Path path = shortest(lower_);
-            Seconds room = shortest(upper_).cost - path.cost;
+            const Seconds room = std::max(0.0, shortest(upper_).cost - path.cost);
             bool changed = false;
-            for (std::size_t block = 0; block < blocks_.size(); ++block) {
+            for (std::size_t block = 0; block < blocks_.size() && work_.spent() < stop_at;
+                 ++block) {
                 const std::size_t at = cell(path, block);
-                const std::int64_t left = work_cap - (work_.spent() - began);
-                if (left <= 0 || searched[at] || !improves(lower_[at], upper_[at])) continue;
-                // One hard block must not starve the others.
-                search({.block = blocks_[block],
-                        .fork_choice = path.choice[block],
-                        .join_choice = path.choice[block + 1],
-                        .real_ranks = real_ranks,
-                        .cutoff = std::min(upper_[at], lower_[at] + room),
-                        .floor = lower_[at],
-                        .stop_at = work_.spent() + left / 2},
+                if (searched[at] || !improves(lower_[at], upper_[at])) continue;
+                // It gets half of the work that is left, so that it cannot starve the others.
+                search(BlockQuery{.block = blocks_[block],
+                                  .fork_choice = path.choice[block],
+                                  .join_choice = path.choice[block + 1],
+                                  .cutoff = std::min(upper_[at], lower_[at] + room),
+                                  .floor = lower_[at],
+                                  .stop_at = std::midpoint(stop_at, work_.spent())},
                        at);
                 searched[at] = changed = true;
             }
@@ -179,13 +147,45 @@ class BlockChain {
         }
     }
 
-    void search(const BlockQuery& query, std::size_t at) {
-        BlockSchedule found = search_block(graph_, query, work_);
-        const Seconds reached = std::min(found.makespan, query.cutoff);
-        lower_[at] = std::max(0.0, query.real_ranks ? reached : found.lower_bound);
-        if (found.makespan == infinity) return;
-        upper_[at] = found.makespan;
-        schedules_[at] = std::move(found.tasks);
+    /// Returns the time that it reached, or the cutoff.
+    Seconds place_block(BlockQuery query, std::size_t at) {
+        query.real_ranks = true;
+        for (bool crosses : {false, true}) {
+            if (crosses && !may_cross(query)) break;
+            const Index width = graph_.width(query.block.fork, query.fork_choice);
+            query.fork_first_rank = crosses ? graph_.gpus() - width : 0;
+            BlockSchedule found = search_block(graph_, query, work_);
+            if (found.makespan == infinity) continue;
+            upper_[at] = query.cutoff = found.makespan;
+            schedules_[at] = {std::move(found.tasks), crosses};
+        }
+        return query.cutoff;
+    }
+
+    /// With the fork and the join at opposite ends of the ranks, a branch on either pays for one
+    /// move, not two. Among plenty of GPUs that would only scatter the plan.
+    bool may_cross(const BlockQuery& query) const {
+        const std::int64_t both = std::int64_t{graph_.width(query.block.fork, query.fork_choice)} +
+                                  graph_.width(query.block.join, query.join_choice);
+        return graph_.is_symmetric() && both <= graph_.gpus() && graph_.gpus() <= 4 * both;
+    }
+
+    /// A block is placed with its join at rank 0, so it is mirrored where its fork is not where the
+    /// block before left it.
+    std::vector<Placed> tasks_on(const Path& path) {
+        std::vector<Placed> tasks{{0, path.choice[0], 0, 0}};
+        bool mirrored = false;
+        for (std::size_t block = 0; block < blocks_.size(); ++block) {
+            auto [inside, crosses] = schedules_[cell(path, block)];
+            inside.push_back({blocks_[block].join, path.choice[block + 1], 0, 0});
+            mirrored ^= crosses;
+            for (Placed placed : inside) {
+                const Index end = placed.first_rank + graph_.width(placed.task, placed.choice);
+                if (mirrored) placed.first_rank = graph_.gpus() - end;
+                tasks.push_back(placed);
+            }
+        }
+        return tasks;
     }
 
     const Graph& graph_;
@@ -197,7 +197,7 @@ class BlockChain {
     /// [block, fork's choice, join's choice]: what the block takes at least, and at most.
     std::vector<Seconds> lower_, upper_;
     /// The schedule behind each entry of `upper_`.
-    std::map<std::size_t, std::vector<Placed>> schedules_;
+    std::map<std::size_t, Schedule> schedules_;
 };
 
 Plan plan_chain(const Graph& graph, const Tables& tables, Interrupt interrupt) {
@@ -227,7 +227,7 @@ Plan plan_graph(const Tables& tables, std::int64_t work_cap, Interrupt interrupt
     BlockChain chain(graph, plan, work);
     const auto [bound, proved] = chain.bound(work_cap);
     if (work_cap > 0) {
-        Plan placed = run_in_order(graph, chain.place(work_cap));
+        Plan placed = run_in_order(graph, packed(graph, chain.place(work_cap)));
         if (improves(placed.makespan, plan.makespan)) plan = std::move(placed);
     }
     plan.lower_bound = bound < plan.makespan * (1 - 1e-11) ? bound : plan.makespan;

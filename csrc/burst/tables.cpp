@@ -52,9 +52,8 @@ std::vector<Index> starts_by(std::span<const Index> end, Index tasks) {
 /// The i-th of a task's n ranks holds samples i, i + n, ..., so two ranks share samples exactly
 /// when their positions agree modulo the greatest common divisor of the two counts.
 bool keeps_data(Ranks a, Ranks b) {
-    if (a.first == b.first) return true;
     if (a.count > b.count) std::swap(a, b);
-    return a.first > b.first && a.end() <= b.end() &&
+    return a.first >= b.first && a.end() <= b.end() &&
            (a.first - b.first) % std::gcd(a.count, b.count) == 0;
 }
 
@@ -75,18 +74,17 @@ Graph::Graph(const Tables& tables) : tables_(tables) {
     }
 }
 
-Seconds Graph::transfer(Index edge, Index from, Index from_rank, Index to, Index to_rank) const {
-    const Ranks a{from_rank, width(src(edge), from)}, b{to_rank, width(dst(edge), to)};
-    if (keeps_data(a, b)) return transfers(edge, from)[to];
+Route Graph::route(Ranks a, Ranks b) const {
+    if (keeps_data(a, b)) return in_place;
+    if (gpus() <= domain_size()) return nearby;
     const Index lowest = std::min(a.first, b.first), highest = std::max(a.end(), b.end()) - 1;
-    const bool together = lowest / tables_.domain_size == highest / tables_.domain_size;
-    return transfers(edge, from, together ? nearby : remote)[to];
+    return lowest / domain_size() == highest / domain_size() ? nearby : remote;
 }
 
 bool Graph::allows(Ranks ranks) const {
     const Index domain = tables_.domain_size;
     return ranks.first <= gpus() - ranks.count &&
-           (ranks.count - 1) % domain < domain - ranks.first % domain;
+           (gpus() <= domain || (ranks.count - 1) % domain < domain - ranks.first % domain);
 }
 
 }  // namespace shardwright::burst

@@ -63,6 +63,7 @@ class Graph {
     Index tasks() const { return tables_.tasks; }
     Index choices() const { return tables_.choices; }
     Index gpus() const { return tables_.gpus; }
+    Index domain_size() const { return tables_.domain_size; }
     Index src(Index edge) const { return tables_.src[edge]; }
     Index dst(Index edge) const { return tables_.dst[edge]; }
 
@@ -84,12 +85,23 @@ class Graph {
     }
 
     /// The edge's time between tasks on real ranks.
-    Seconds transfer(Index edge, Index from, Index from_rank, Index to, Index to_rank) const;
+    Seconds transfer(Index edge, Index from, Index from_rank, Index to, Index to_rank) const {
+        if (from_rank == to_rank) return transfers(edge, from)[to];
+        const Ranks made{from_rank, width(src(edge), from)}, read{to_rank, width(dst(edge), to)};
+        return transfers(edge, from, route(made, read))[to];
+    }
 
     /// Whether the ranks exist and span as few NVLink domains as the tables assume.
     bool allows(Ranks ranks) const;
 
+    /// Whether numbering the ranks from the other end leaves every cost as it is.
+    bool is_symmetric() const {
+        return gpus() <= tables_.domain_size || gpus() % tables_.domain_size == 0;
+    }
+
   private:
+    Route route(Ranks a, Ranks b) const;
+
     std::size_t cell(Index task, Index choice) const {
         return std::size_t(task) * choices() + choice;
     }

@@ -99,8 +99,11 @@ def test_a_second_branch_pays_for_its_moves():
     """No gradient returns, so each move is 100 µs and 2,000 bytes at 1 GB/s, once."""
     job = {"gpus": 2, "global_batch": 1, "network_gbps": 8, "latency_us": 100}
     plan = plan_burst(two_branches(), **job)
-    assert plan.step_time_s == pytest.approx(3e-3 + 2 * 102e-6)
-    assert sorted(layer.ranks for layer in plan.layers[1:3]) == [(0,), (1,)]
+    fork, left, right, join = plan.layers
+    assert plan.lower_bound_s == pytest.approx(3e-3)
+    assert plan.step_time_s == pytest.approx(3e-3 + 102e-6)
+    assert left.ranks != right.ranks
+    assert fork.ranks != join.ranks, "each branch then moves once, not one of them twice"
     assert plan.amplification == pytest.approx(1.102)
 
     too_tight = plan_burst(two_branches(), **job, amplification=1.1)
@@ -170,6 +173,9 @@ def test_measured_inception_is_near_its_bound(profiles, gpus, batch):
     plan = plan_burst(profiles["inception_v3"], gpus=gpus, global_batch=batch, **FLAT)
     check_plan(plan, limit=2)
     assert plan.optimal
+    assert plan.step_time_s <= 1.1 * plan.lower_bound_s
+    used = {rank for layer in plan.layers for rank in layer.ranks}
+    assert used == set(range(len(used)))
 
 
 @pytest.mark.parametrize("name", ["vgg16", "wide_resnet101_2", "inception_v3"])

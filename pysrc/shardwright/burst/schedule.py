@@ -54,10 +54,14 @@ class PlannedLayer:
         return max(self.input_transfers_s, default=0.0)
 
     @property
+    def gpu_seconds(self) -> float:
+        waiting_s = self.transfer_s if len(self.input_transfers_s) == 1 else 0.0
+        return len(self.ranks) * (waiting_s + self.compute_s + self.sync_s)
+
+    @property
     def amplification(self) -> float:
         """Its GPU-time over its time on one GPU; 1 where that is no time at all."""
-        gpu_s = len(self.ranks) * (self.transfer_s + self.compute_s + self.sync_s)
-        return gpu_s / self.one_gpu_s if self.one_gpu_s else 1.0
+        return self.gpu_seconds / self.one_gpu_s if self.one_gpu_s else 1.0
 
 
 class Schedule(NamedTuple):
@@ -70,7 +74,7 @@ class Schedule(NamedTuple):
 
     @property
     def gpu_seconds(self) -> float:
-        return sum(len(layer.ranks) * (layer.finish_s - layer.start_s) for layer in self.layers)
+        return sum(layer.gpu_seconds for layer in self.layers)
 
     @property
     def amplification(self) -> float:

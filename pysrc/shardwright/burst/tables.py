@@ -108,6 +108,8 @@ def _fill_transfers(
         if carried < 0:
             continue
         source, reader = layers[carried], layers[wiring.head[dst]]
+        # Several inputs arrive while the GPUs do other work, so they add no GPU-time.
+        joins = wiring.dst[edge - 1] == dst or wiring.dst[edge + 1] == dst
         value_bytes = wiring.value_bytes[carried]
         made_splits = splits[int(layers[wiring.head[src]]["kind"] == LINEAR)]
         read_splits = splits[int(reader["kind"] == LINEAR)]
@@ -121,5 +123,5 @@ def _fill_transfers(
                 for route in range(routes):
                     values, far = moved if route else in_place, wide or route == 2
                     seconds = transfer_time(source, values, value_bytes, far, pricing)
-                    if seconds == 0 or seconds <= spare[dst, after]:
+                    if seconds == 0 or joins or seconds <= spare[dst, after]:
                         table[route, before, after] = seconds
