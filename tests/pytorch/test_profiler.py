@@ -9,8 +9,10 @@ import time
 import pytest
 
 from shardwright import (
+    Calibration,
     GraphBuilder,
     InputError,
+    NothingFitsError,
     from_torch,
     load_calibration,
     load_graph,
@@ -20,7 +22,10 @@ from shardwright import (
 )
 from shardwright.costs import Collective, Costs
 from shardwright.costs.layers import Part
+from shardwright.costs.transformer import BlockSetting, Kernels, price_units
 from shardwright.models.graph import Kind
+from shardwright.models.transformer import Transformer, load_model
+from shardwright.pytorch import profile_block
 
 torch = pytest.importorskip("torch")
 
@@ -158,6 +163,8 @@ def test_the_command_writes_a_profile_that_burst_reads(run, tmp_path):
         ("vgg16 --repeats 0", "repeats is 0"),
         ("vgg16 --splits rows", "'rows'"),
         ("vgg16 --precision fp8", "'fp8'"),
+        ("--block gpt2", "--seq-len"),
+        ("--block gpt2 --seq-len 8 --tp 5", "must divide"),
         ("--collectives", "torchrun"),
     ],
 )
@@ -172,6 +179,49 @@ def test_a_file_that_is_no_cache_is_left_alone(tmp_path):
     with pytest.raises(InputError, match="--no-cache"):
         profile_layers(repeated(1), gpus=1, global_batch=1, **QUICK | {"cache": notes})
     assert notes.read_text() == "mine " * 100
+
+
+TINY = Transformer(
+    name="tiny", layers=2, hidden=32, heads=4, kv_heads=2, head_dim=8, ffn=48, vocab=256
+)
+
+
+def test_a_blocks_cases_hold_its_flops():
+    cases = []
+    profile_block(TINY, seq_len=16, tp=2, micro_batch=3, progress=counted(cases), **QUICK)
+    linears = [case for case in cases if case.function == "linear"]
+    # A block's matrices and the head, over two GPUs.
+    weights = (32 * (4 + 2 + 2) * 8 + 32 * 32 + 3 * 32 * 48 + 32 * 256) / 2
+    assert sum(math.prod(case.weights[0]) for case in linears) == weights
+    assert {case.inputs[0][0] for case in linears} == {3 * 16}
+    (attention,) = [case for case in cases if case.function == "attention"]
+    assert attention.inputs == ((3, 2, 16, 8), (3, 1, 16, 8), (3, 1, 16, 8))
+
+
+def test_block_times_join_a_calibration_and_replace_the_modelled_ones(run, tmp_path):
+    Calibration(hardware={"network_gbps": 7}).save(path := tmp_path / "mine.toml")
+    flags = "--seq-len 8 --tp 1,2 --micro-batch 1 --precision fp32 --repeats 1 --no-cache"
+    assert run(f"profile --block gpt2 {flags} --calibration", path, "--out", path).code == 0
+    calibration = load_calibration(path)
+    times = calibration.op_times
+    assert (calibration.hardware, times.tp) == ({"network_gbps": 7}, (1, 2))
+
+    setting, costs = BlockSetting(seq_len=8, micro_batch=1), Costs.on(load_hardware("h100"))
+    block = price_units(load_model("gpt2"), costs, setting, Kernels(), times)[2]
+    measured = [
+        table[0][0][0] for op, table in zip(times.ops, times.seconds, strict=True) if op != "head"
+    ]
+    assert block.forward_s == pytest.approx(sum(measured))
+
+
+def test_a_block_leaves_out_what_it_cannot_time():
+    windowed = TINY.replace(sliding_window=4, experts={"count": 4, "top_k": 1, "ffn": 8})
+    options = QUICK | {"seq_len": 8, "tp": 1, "memory_gib": 1 / 1024}
+    times = profile_block(windowed, micro_batch=(1, 4096), **options).times
+    assert times.ops == ("attention_norm", "qkv", "attention_out", "mlp_norm", "head")
+    assert times.micro_batch == (1,)
+    with pytest.raises(NothingFitsError, match="every micro-batch"):
+        profile_block(windowed, micro_batch=4096, **options)
 
 
 def test_two_gloo_ranks_give_a_calibration(tmp_path):

@@ -14,9 +14,10 @@ from shardwright.cli.output import show
 from shardwright.errors import InputError
 from shardwright.files.display import Displayed, Section, format_seconds
 from shardwright.models.graph import WHOLE, LayerGraph, write_profile
-from shardwright.pytorch import profile_collectives, profile_layers
+from shardwright.pytorch import profile_block, profile_collectives, profile_layers
 
 LAYERS = "Layers: give what you will give burst"
+BLOCK = "A transformer block, for plan"
 LINKS = "Collectives"
 MEASURING = "Measuring"
 
@@ -40,6 +41,20 @@ def profile(
         str | None,
         Option("--input", help="One sample's shape, such as 3x224x224.", rich_help_panel=LAYERS),
     ] = None,
+    block: Annotated[
+        str | None, Option(help="The transformer: a MODEL, as for plan.", rich_help_panel=BLOCK)
+    ] = None,
+    seq_len: Annotated[
+        int | None, Option(help="Tokens in a sequence.", rich_help_panel=BLOCK)
+    ] = None,
+    tp: Annotated[
+        str | None,
+        Option(help="Tensor-parallel degrees.", show_default="1,2,4,8", rich_help_panel=BLOCK),
+    ] = None,
+    micro_batch: Annotated[str, Option(help="Micro-batches.", rich_help_panel=BLOCK)] = "1,2,4",
+    sequence_parallel: Annotated[
+        bool, Option(help="Whether tp also splits the norms.", rich_help_panel=BLOCK)
+    ] = True,
     collectives: Annotated[
         bool, Option("--collectives", help="Time them, under torchrun.", rich_help_panel=LINKS)
     ] = False,
@@ -48,7 +63,7 @@ def profile(
     ] = "h100",
     largest_mib: Annotated[float, Option(help="The largest message.", rich_help_panel=LINKS)] = 256,
     calibration: Annotated[
-        Path | None, Option(help="A calibration to add to.", rich_help_panel=LINKS)
+        Path | None, Option(help="A calibration to add a block's or the links' times to.")
     ] = None,
     device: Annotated[
         str | None,
@@ -75,16 +90,17 @@ def profile(
     ] = False,
     as_json: options.Json = False,
 ) -> None:
-    """Time layers or collectives on this machine. After Ctrl-C, the same command resumes.
+    """Time a graph's layers, a transformer block's ops or collectives on this machine.
 
     \b
     Examples:
       shardwright profile resnet50 --gpus 8 --global-batch 32 --out resnet50.json
       shardwright profile my_package.models:build --input 3x224x224 --out mine.json
+      shardwright profile --block llama-3.1-8b --seq-len 8192 --out ops.toml
       torchrun --nproc-per-node 8 -m shardwright profile --collectives --out links.toml
     """
-    if collectives == (graph is not None):
-        raise InputError("give one thing to time: a GRAPH, or --collectives.")
+    if (graph is not None) + (block is not None) + collectives != 1:
+        raise InputError("give one thing to time: a GRAPH, --block MODEL or --collectives.")
     if out.is_dir() or not out.parent.is_dir():
         raise InputError(f"cannot write {out}: give a file name in a folder that exists.")
     measuring: dict[str, Any] = {
@@ -108,13 +124,27 @@ def profile(
         )
         write_profile(timed, out)
         show(_Totals(timed), as_json=as_json)
-        return
-    links = profile_collectives(
-        gpu=gpu, largest_mib=largest_mib, calibration=calibration, **measuring
-    )
-    if _is_first_rank():
-        links.calibration.save(out)
-        show(links, as_json=as_json)
+    elif block is not None:
+        if seq_len is None:
+            raise InputError("--block needs --seq-len; add it.")
+        ops = profile_block(
+            block,
+            seq_len=seq_len,
+            tp=tp,
+            micro_batch=micro_batch,
+            sequence_parallel=sequence_parallel,
+            calibration=calibration,
+            **measuring,
+        )
+        ops.calibration.save(out)
+        show(ops, as_json=as_json)
+    else:
+        links = profile_collectives(
+            gpu=gpu, largest_mib=largest_mib, calibration=calibration, **measuring
+        )
+        if _is_first_rank():
+            links.calibration.save(out)
+            show(links, as_json=as_json)
 
 
 def _is_first_rank() -> bool:

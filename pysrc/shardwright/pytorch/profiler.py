@@ -10,10 +10,11 @@ from shardwright.calibration.links import LinkSample, fit_links, held_out_error
 from shardwright.errors import InputError
 from shardwright.files.display import Displayed, Section, format_seconds
 from shardwright.files.text import PathLike
-from shardwright.hardware import Calibration, GpuSource, load_calibration, load_hardware
+from shardwright.hardware import Calibration, GpuSource, OpTimes, load_calibration, load_hardware
 from shardwright.models.graph import GraphSource, LayerGraph, ShapeSource
+from shardwright.models.transformer import ModelSource, Transformer, load_model
 from shardwright.pytorch.extra import require_torch
-from shardwright.pytorch.profiling.settings import Progress, Settings
+from shardwright.pytorch.profiling.settings import BlockAxes, Progress, Settings
 from shardwright.pytorch.sources import resolve_graph
 
 MAX_MESSAGE_MIB = 16_384
@@ -43,6 +44,66 @@ def profile_layers(
     from shardwright.pytorch.profiling.layers import time_layers
 
     return time_layers(resolve_graph(graph, input_shape=input_shape), cluster, settings, progress)
+
+
+@dataclass(frozen=True, kw_only=True)
+class BlockProfile(Displayed):
+    times: OpTimes
+    calibration: Calibration
+    notes: tuple[str, ...]
+
+    def to_dict(self) -> dict[str, Any]:
+        return self.times.model_dump(mode="json") | {"notes": self.notes}
+
+    def sections(self) -> Sequence[Section]:
+        times = self.times
+        rows = [
+            (op, str(tp), *(" + ".join(map(format_seconds, pair)) for pair in pairs))
+            for op, table in zip(times.ops, times.seconds, strict=True)
+            for tp, pairs in zip(times.tp, table, strict=True)
+        ]
+        title = f"{times.model}, {times.seq_len:,} tokens a sequence: forward + backward"
+        columns = ("op", "tp", *(f"micro-batch {size}" for size in times.micro_batch))
+        return [Section(title=title, columns=columns, rows=rows, lines=self.notes)]
+
+
+def profile_block(
+    model: ModelSource,
+    *,
+    seq_len: int,
+    tp: str | int | Sequence[int] | None = None,
+    micro_batch: str | int | Sequence[int] = (1, 2, 4),
+    sequence_parallel: bool = True,
+    calibration: Calibration | PathLike | None = None,
+    progress: Progress = iter,
+    **options: Any,
+) -> BlockProfile:
+    """Adds to `calibration` the times of a block's ops, for each `tp` and `micro_batch`.
+
+    By default `tp` is those of 1, 2, 4 and 8 that divide the heads.
+    """
+    shape, settings, known = load_model(model), Settings(**options), load_calibration(calibration)
+    usual = [degree for degree in (1, 2, 4, 8) if _splits_heads(shape, degree)]
+    fields = {
+        "seq_len": seq_len,
+        "micro_batch": micro_batch,
+        "sequence_parallel": sequence_parallel,
+    }
+    axes = BlockAxes.parse(fields | {"tp": usual if tp is None else tp}, "cannot profile")
+    if wrong := [degree for degree in axes.tp if not _splits_heads(shape, degree)]:
+        raise InputError(
+            f"tp ({wrong[0]}) must divide {shape.name}'s {shape.heads} heads, and divide or be a "
+            f"multiple of its {shape.kv_heads} key heads. Choose from {usual}."
+        )
+    require_torch("Profiling")
+    from shardwright.pytorch.profiling.block import time_block
+
+    times, notes = time_block(shape, axes, settings, progress)
+    return BlockProfile(times=times, calibration=known.replace(op_times=times), notes=tuple(notes))
+
+
+def _splits_heads(model: Transformer, tp: int) -> bool:
+    return model.heads % tp == 0 and (model.kv_heads % tp == 0 or tp % model.kv_heads == 0)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -18,6 +18,8 @@ class Case(NamedTuple):
     options: tuple[Any, ...] = ()
     input_gradients: bool = True
     weight_gradients: bool = True
+    autocast: bool = True
+    """In mixed precision, whether the weights are fp32 and cast on the way, or already 16-bit."""
 
     @property
     def values(self) -> int:
@@ -31,9 +33,11 @@ def case_for(layer: Layer, part: Part) -> Case | None:
     output = (batch, *_cut(layer.output_shape, part))
     values = math.prod(output)
     match layer.kind:
-        case Kind.CONV | Kind.CONV_TRANSPOSE | Kind.MAX_POOL | Kind.AVG_POOL if layer.window:
+        case Kind.CONV | Kind.CONV_TRANSPOSE | Kind.MAX_POOL | Kind.AVG_POOL if (
+            layer.window and _maps_images(layer)
+        ):
             return _windowed(layer, layer.window, output, part)
-        case Kind.ADAPTIVE_POOL:
+        case Kind.ADAPTIVE_POOL if _maps_images(layer):
             source = (batch, *_cut(layer.input_shapes[0], part))
             return Case("adaptive_pool", (source,), values, options=(output[2:],))
         case Kind.LINEAR:
@@ -56,9 +60,9 @@ def case_for(layer: Layer, part: Part) -> Case | None:
             count = len(layer.input_shapes)
             return Case("concat", ((batch, _share(values / batch, count)),) * count, values)
         case Kind.EMBEDDING:
-            # A tied table's length is not at hand; one row for each token is its least.
+            # A tied table's length is not at hand; a row for each token stands in.
             tokens = values // output[-1]
-            rows = layer.parameters[0].shape[0] if layer.parameters else tokens
+            rows = layer.parameter_count // as_image(layer.output_shape)[0] or tokens
             return Case("embedding", (), values, ((rows, output[-1]),), (tokens,))
         case Kind.ATTENTION:
             return _attention(layer, batch, part)
@@ -114,6 +118,10 @@ def _attention(layer: Layer, batch: int, part: Part) -> Case:
     queries = (batch, heads, _share(tokens, part.height), int(work.head_dim))
     keys = (batch, heads, round(work.keys * (1 + causal)), int(work.head_dim))
     return Case("attention", (queries, keys, keys), math.prod(queries), options=(causal,))
+
+
+def _maps_images(layer: Layer) -> bool:
+    return list(map(len, (*layer.input_shapes[:1], layer.output_shape))) == [3, 3]
 
 
 def _has_bias(layer: Layer) -> bool:

@@ -59,6 +59,8 @@ FUNCTIONS: dict[str, Callable[..., Pass]] = {
     "bmm": _direct(torch.bmm),
     "batch_norm": _batch_norm,
     "layer_norm": _direct(lambda x, *affine: functional.layer_norm(x, x.shape[-1:], *affine)),
+    "rms_norm": _direct(lambda x, weight: functional.rms_norm(x, x.shape[-1:], weight)),
+    "swiglu": _direct(lambda gate, up: functional.silu(gate) * up),
     "dropout": _direct(functional.dropout),
     "softmax": _direct(lambda x: x.softmax(-1)),
     "log_softmax": _direct(lambda x: x.log_softmax(-1)),

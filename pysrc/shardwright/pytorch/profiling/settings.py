@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Annotated, Any, TypeAlias
+
+from pydantic import Field, field_validator
 
 from shardwright.files.checked import Checked, Count, CountOrZero, Positive
 from shardwright.models.graph import Precision
@@ -22,3 +24,17 @@ class Settings(Checked):
     """Sizes that need more count as out of memory. The device's own, if unset."""
     cache: Path | bool = True
     """The file that keeps each time as it is measured. True is the user's cache folder."""
+
+
+class BlockAxes(Checked):
+    """The settings at which a transformer block is timed."""
+
+    seq_len: Count
+    tp: Annotated[tuple[Count, ...], Field(min_length=1, max_length=64)]
+    micro_batch: Annotated[tuple[Count, ...], Field(min_length=1, max_length=64)]
+    sequence_parallel: bool
+
+    @field_validator("tp", "micro_batch", mode="before")
+    @classmethod
+    def _one_or_many(cls, sizes: object) -> object:
+        return str(sizes).replace(",", " ").split() if isinstance(sizes, str | int) else sizes

@@ -99,13 +99,14 @@ class Stopwatch:
 
     def _time_passes(self, case: Case) -> Seconds:
         inputs = [self._random(shape, self._dtype, case.input_gradients) for shape in case.inputs]
-        weights = [self._random(s, torch.float32, case.weight_gradients) for s in case.weights]
+        stored = torch.float32 if case.autocast else self._dtype
+        weights = [self._random(shape, stored, case.weight_gradients) for shape in case.weights]
         leaves = [tensor for tensor in inputs + weights if tensor.requires_grad]
         run = FUNCTIONS[case.function](*inputs, *weights, *case.options)
         outputs: list[torch.Tensor] = []
 
         def forward() -> None:
-            mixed = self._dtype != torch.float32
+            mixed = self._dtype != stored
             with torch.autocast(self.device.type, self._dtype) if mixed else nullcontext():
                 outputs[:] = [run()]
 
