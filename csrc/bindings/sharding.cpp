@@ -11,6 +11,7 @@ using namespace sharding;
 
 /// Far above any time or size, and low enough that sums of them stay finite.
 constexpr double largest_amount = 1e30;
+constexpr std::int64_t most_work = std::int64_t(1) << 50;
 
 /// How many values of an array's last axis make one record.
 template <class Record, class Value = double>
@@ -90,16 +91,18 @@ py::tuple run_price(const Array<double>& passes, const Array<double>& weights,
 py::tuple run_search(const Array<double>& passes, const Array<double>& weights,
                      const Array<double>& transfers, const Array<Index>& freedom, Bytes resident,
                      const Array<Index>& choices, const Array<Index>& reduce_buffers, Bytes cap,
-                     const Array<Index>& limits, std::int64_t max_work) {
+                     const Array<Index>& limits, std::int64_t work_cap) {
     const Problem problem = read_problem(passes, weights, transfers, freedom, resident);
     const std::vector<Plan> seeds = read_plans(problem, choices, reduce_buffers);
     const Limits most = records<Limits>(view("limits", limits, {width<Limits, Index>}))[0];
     check(most);
     if (seeds.empty()) reject("there must be at least one plan to start from");
     if (!(cap >= 0)) reject("the cap is ", cap, "; it must be at least 0");
-    if (max_work < 0) reject("max_work is ", max_work, "; it must be at least 0");
+    if (work_cap < 0 || work_cap > most_work) {
+        reject("work_cap is ", work_cap, "; it must be from 0 to ", most_work);
+    }
     const Found found = without_gil([&](Interrupt interrupt) {
-        return search(problem, seeds, cap, most, max_work, interrupt);
+        return search(problem, seeds, cap, most, work_cap, interrupt);
     });
 
     const py::ssize_t count = std::ssize(found.frontier.by_peak());
@@ -124,7 +127,7 @@ void bind_sharding(py::module_& module) {
                py::arg("reduce_buffers"));
     module.def("search_sharding", &run_search, py::arg("passes"), py::arg("weights"),
                py::arg("transfers"), py::arg("freedom"), py::arg("resident"), py::arg("choices"),
-               py::arg("reduce_buffers"), py::arg("cap"), py::arg("limits"), py::arg("max_work"));
+               py::arg("reduce_buffers"), py::arg("cap"), py::arg("limits"), py::arg("work_cap"));
 }
 
 }  // namespace shardwright::bindings

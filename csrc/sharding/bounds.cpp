@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <functional>
+#include <set>
 
 namespace shardwright::sharding {
 namespace {
@@ -74,22 +75,43 @@ std::vector<Shares> least_shares(const Problem& problem, Mode mode) {
     return shares;
 }
 
-/// Each pass lasts at least as long as its traffic. It also lasts as long as the traffic of the
-/// units up to `head` and the compute of those from `head` on, which cannot overlap. So it lasts as
-/// long as any blend of the two; the shares say how much of the second each pass takes.
-Bound path(const Problem& problem, const std::array<std::vector<Shares>, 2>& shares, Index head,
-           double forward_share, double backward_share) {
+/// A pass lasts at least as long as the traffic of the units up to `turn` and the compute of those
+/// from `turn` on, which cannot overlap. It also lasts as long as all its traffic, and so as long
+/// as any blend of the two.
+struct Route {
+    Index turn;
+    double turning, traffic;  ///< the weights of the blend
+};
+
+using ShareTable = std::array<std::vector<Shares>, 2>;  ///< [sharded][unit]
+
+Bound path(const Problem& problem, const ShareTable& shares, Route forward, Route backward) {
     return tabulate(problem, 0, [&](Index unit, Index mode, auto& passes, auto& weights) {
         const Shares& own = shares[mode != replicate][unit];
-        const bool again = mode == regather, sends = unit <= head, computes = unit >= head;
-        const Seconds forward = own.unpack + passes.forward + passes.outer_forward;
-        const Seconds backward =
+        const auto along = [&](Route route, Seconds compute, Seconds sends, Seconds may_precede) {
+            return route.turning * ((unit <= route.turn) * sends + (unit >= route.turn) * compute) +
+                   route.traffic * (sends + may_precede);
+        };
+        const bool again = mode == regather;
+        const Seconds out = own.unpack + passes.forward + passes.outer_forward;
+        const Seconds back =
             passes.outer_backward + again * own.unpack + passes.backward + own.pack;
-        return std::lerp(own.gather, sends * own.gather + computes * forward, forward_share) +
-               std::lerp(own.reduce + again * own.gather, sends * own.reduce + computes * backward,
-                         backward_share) +
-               weights.update_time;
+        return along(forward, out, own.gather, 0) +
+               along(backward, back, own.reduce, again * own.gather) + weights.update_time;
     });
+}
+
+/// The turns worth a try in one pass: the best when memory is free, and the first unit after the
+/// root, which is the best when recomputation makes compute the bottleneck.
+std::set<Index> turns(const Problem& problem, const ShareTable& shares, bool forward) {
+    const auto length = [&](Index turn) {
+        const Route route{turn, 1, 0}, idle{0, 0, 0};
+        return path(problem, shares, forward ? route : idle, forward ? idle : route).least();
+    };
+    std::vector<Seconds> lengths;
+    for (Index turn = 0; turn < problem.units(); ++turn) lengths.push_back(length(turn));
+    return {Index(std::ranges::max_element(lengths) - lengths.begin()),
+            std::min(problem.units() - 1, 1)};
 }
 
 /// time + price * (level - cap), which is no more than the time for a plan that fits.
@@ -155,10 +177,11 @@ std::vector<Bound> time_bounds(const Problem& problem, Bytes cap) {
     const std::array shares{least_shares(problem, replicate), least_shares(problem, keep)};
     const std::vector<Bound> levels = memory_bounds(problem);
     std::vector<Bound> bounds;
-    for (Index head = 0; head < std::min(problem.units(), 3); ++head) {
-        for (double forward_share : {0.0, 0.5, 1.0}) {
-            for (double backward_share : {0.0, 0.25, 0.5, 0.75, 1.0}) {
-                const Bound time = path(problem, shares, head, forward_share, backward_share);
+    const std::set<Index> backward_turns = turns(problem, shares, false);
+    for (Index out : turns(problem, shares, true)) {
+        for (Index back : backward_turns) {
+            for (double traffic : {0.0, 0.25, 0.5, 0.75, 1.0}) {
+                const Bound time = path(problem, shares, {out, 1, 0}, {back, 1 - traffic, traffic});
                 Bound& best = bounds.emplace_back(time);
                 for (const Bound& level : levels) {
                     Bound other = priced(time, level, cap, best_price(time, level, cap));

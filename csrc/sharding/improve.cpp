@@ -1,6 +1,7 @@
 #include "sharding/improve.hpp"
 
 #include <algorithm>
+#include <random>
 
 #include "sharding/moves.hpp"
 
@@ -111,6 +112,22 @@ void exchange(Workspace& space, Bytes cap) {
             gained = faster(space.frontier.fastest_within(cap)->price, best.price);
             if (gained || space.exhausted()) break;
         }
+    }
+}
+
+void shake(Workspace& space, Bytes cap, Seconds good_enough) {
+    constexpr unsigned most_moves = 6;
+    std::mt19937 random;
+    std::vector<Move> moves;
+    while (!space.exhausted() && space.frontier.fastest_within(cap)->price.step > good_enough) {
+        Plan plan = space.frontier.fastest_within(cap)->plan;
+        for (unsigned left = 2 + random() % (most_moves - 1); left > 0; --left) {
+            moves.clear();
+            add_moves(plan, space.limits, Index(random() % plan.choices.size()), moves);
+            Plan trial = plan;
+            if (apply(moves[random() % moves.size()], space.problem, trial)) plan = trial;
+        }
+        if (squeeze(space, plan, cap)) polish(space, plan, cap);
     }
 }
 

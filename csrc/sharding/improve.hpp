@@ -16,4 +16,8 @@ bool squeeze(Workspace& space, Plan& plan, Bytes cap, Index spared = none);
 /// winning the memory back elsewhere.
 void exchange(Workspace& space, Bytes cap);
 
+/// Jolts the fastest plan under the cap with a few moves and lets it settle, again and again, until
+/// it takes no more than `good_enough` or the work is used up. The jolts come from a fixed seed.
+void shake(Workspace& space, Bytes cap, Seconds good_enough);
+
 }  // namespace shardwright::sharding

@@ -13,6 +13,8 @@ namespace {
 /// Past this many units, an enumeration would use up any allowance without finishing.
 constexpr Index most_units_enumerated = 12;
 constexpr Index frontier_caps = 12;
+/// The cost model is far less exact than this.
+constexpr double negligible_gap = 1e-3;
 
 /// Nears the cap from the frontier's plans on each side of it.
 void approach(Workspace& space, Bytes cap) {
@@ -40,7 +42,8 @@ void trace_frontier(Workspace& space, std::int64_t work) {
     const Bytes least = space.frontier.leanest().price.peak;
     for (Index step = 1; step <= frontier_caps; ++step) {
         space.allow((work - space.work()) / (frontier_caps + 1 - step));
-        approach(space, std::lerp(most, least, double(step) / frontier_caps));
+        const double share = double(step) / frontier_caps;
+        approach(space, std::floor(std::pow(most, 1 - share) * std::pow(least, share)));
     }
 }
 
@@ -58,17 +61,19 @@ double best_of(const std::vector<Bound>& bounds) {
 }  // namespace
 
 Found search(const Problem& problem, std::span<const Plan> seeds, Bytes cap, Limits limits,
-             std::int64_t max_work, Interrupt interrupt) {
+             std::int64_t work_cap, Interrupt interrupt) {
     Workspace space(problem, limits, interrupt);
     const bool small = problem.units() <= most_units_enumerated;
-    const auto allow_of_rest = [&](int one_in) { space.allow((max_work - space.work()) / one_in); };
+    const auto allow_of_rest = [&](double one_in) {
+        space.allow(std::int64_t(double(work_cap - space.work()) / one_in));
+    };
     const auto finish = [&](bool proved, double reached, double bound) {
         const bool optimal = proved || bound >= reached;
         return Found{std::move(space.frontier), optimal ? reached : bound, optimal, space.work()};
     };
 
     for (const Plan& seed : seeds) space.price(seed);
-    trace_frontier(space, max_work / 2);
+    trace_frontier(space, work_cap / 2);
     if (space.frontier.leanest().price.peak > cap) {
         allow_of_rest(2);
         const bool proved = small && enumerate_leanest(space);
@@ -80,11 +85,14 @@ Found search(const Problem& problem, std::span<const Plan> seeds, Bytes cap, Lim
     approach(space, cap);
     allow_of_rest(2);
     restart(space, seeds, cap);
-    allow_of_rest(1);
+    allow_of_rest(2);
     exchange(space, cap);
+    const double bound = best_of(time_bounds(problem, cap));
+    allow_of_rest(1.25);
     const bool proved = small && enumerate_fastest(space, cap);
-    const Seconds step = space.frontier.fastest_within(cap)->price.step;
-    return finish(proved, step, best_of(time_bounds(problem, cap)));
+    allow_of_rest(1);
+    if (!proved) shake(space, cap, bound * (1 + negligible_gap));
+    return finish(proved, space.frontier.fastest_within(cap)->price.step, bound);
 }
 
 }  // namespace shardwright::sharding

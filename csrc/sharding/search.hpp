@@ -19,9 +19,9 @@ struct Found {
 /// Finds the fastest plan under the cap and, on the way, the trade of time against memory.
 ///
 /// The answer is never worse than a seed, of which there must be one at least. If nothing fits, a
-/// second search with the frontier's least peak as its cap is sure to succeed. `max_work` counts
+/// second search with the frontier's least peak as its cap is sure to succeed. `work_cap` counts
 /// units priced.
 Found search(const Problem& problem, std::span<const Plan> seeds, Bytes cap, Limits limits,
-             std::int64_t max_work, Interrupt interrupt = Interrupt());
+             std::int64_t work_cap, Interrupt interrupt = Interrupt());
 
 }  // namespace shardwright::sharding

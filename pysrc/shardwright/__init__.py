@@ -5,12 +5,22 @@ from shardwright.errors import InputError, NothingFitsError, ShardwrightError
 from shardwright.hardware import Calibration, Hardware, load_calibration, load_hardware
 from shardwright.models.graph import GraphBuilder, LayerGraph, load_graph
 from shardwright.pytorch import from_torch, profile_layers, taking_factories
+from shardwright.pytorch.apply import apply_sharding
+from shardwright.sharding import (
+    MemoryTimeline,
+    ShardingPlan,
+    load_sharding_plan,
+    memory_timeline,
+    plan_sharding,
+)
 from shardwright.timeline import TaskGraph, Timeline
 from shardwright.version import VERSION
 
 __version__ = VERSION
 
 plan_burst = taking_factories(plan_burst)
+plan_sharding = taking_factories(plan_sharding)
+memory_timeline = taking_factories(memory_timeline)
 
 __all__ = [
     "BurstPlan",
@@ -19,15 +29,21 @@ __all__ = [
     "Hardware",
     "InputError",
     "LayerGraph",
+    "MemoryTimeline",
     "NothingFitsError",
+    "ShardingPlan",
     "ShardwrightError",
     "TaskGraph",
     "Timeline",
+    "apply_sharding",
     "from_torch",
     "load_burst_plan",
     "load_calibration",
     "load_graph",
     "load_hardware",
+    "load_sharding_plan",
+    "memory_timeline",
     "plan_burst",
+    "plan_sharding",
     "profile_layers",
 ]

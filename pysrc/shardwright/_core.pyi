@@ -63,7 +63,7 @@ def search_sharding(
     reduce_buffers: _Indices,
     cap: float,
     limits: _Indices,
-    max_work: int,
+    work_cap: int,
 ) -> tuple[_Indices, _Indices, float, bool, int]: ...
 
 # pipeline

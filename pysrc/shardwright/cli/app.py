@@ -7,13 +7,17 @@ from typing import Annotated
 import typer
 
 from shardwright.cli.burst import burst
+from shardwright.cli.memory import memory
 from shardwright.cli.profile import profile
+from shardwright.cli.shard import shard
 from shardwright.errors import InputError, ShardwrightError
 from shardwright.version import VERSION
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(burst)
 app.command()(profile)
+app.command()(shard)
+app.command()(memory)
 
 
 def _show_version(asked: bool) -> None:

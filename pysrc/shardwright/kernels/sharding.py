@@ -140,12 +140,12 @@ def price(tables: Tables, plans: Sequence[Choices]) -> list[Priced]:
 
 
 def search(
-    tables: Tables, seeds: Sequence[Choices], cap_bytes: float, limits: Limits, max_work: int
+    tables: Tables, seeds: Sequence[Choices], cap_bytes: float, limits: Limits, work_cap: int
 ) -> Found:
     """The fastest plan under the cap is the last such on the frontier. No seed beats it."""
     arrays = tables.arrays()
     choices, buffers, lower_bound, optimal, work = _core.search_sharding(
-        *arrays, *_columns(seeds), cap_bytes, as_indices("limits", limits), max_work
+        *arrays, *_columns(seeds), cap_bytes, as_indices("limits", limits), work_cap
     )
     seconds, peaks = _core.price_sharding(*arrays, choices, buffers)
     return Found(

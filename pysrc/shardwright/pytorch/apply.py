@@ -1,0 +1,40 @@
+"""Sets a sharding plan up on a PyTorch model."""
+
+from typing import TYPE_CHECKING, TypeVar
+
+from shardwright.errors import InputError
+from shardwright.files.text import PathLike
+from shardwright.pytorch.extra import require_torch
+from shardwright.sharding import ShardingPlan, load_sharding_plan
+
+if TYPE_CHECKING:
+    import torch
+
+Module = TypeVar("Module", bound="torch.nn.Module")
+
+
+def apply_sharding(
+    module: Module,
+    plan: ShardingPlan | PathLike,
+    *,
+    mixed_dtype: "torch.dtype | None" = None,
+    device_type: str | None = None,
+) -> Module:
+    """Wrap `module` in place with FSDP2, prefetching and checkpointing, as `plan` says.
+
+    Call it on every rank of the default process group, before making the optimizer. A mixed plan
+    computes in `mixed_dtype`, bfloat16 by default. `device_type` is by default the machine's
+    accelerator. If the plan does not suit the module, it raises `InputError` and changes nothing.
+    """
+    require_torch("Applying a plan")
+    from shardwright.pytorch.fsdp import wrap
+
+    if not isinstance(plan, ShardingPlan):
+        plan = load_sharding_plan(plan, work_cap=0)
+    if delayed := [message for message in plan.messages if message.reduce_delay]:
+        raise InputError(
+            f"the plan delays the reduction of {delayed[0].units[0]!r}, which FSDP2 cannot do. "
+            "Plan again without --any-runtime, or set each reduce_delay to 0."
+        )
+    wrap(module, plan, mixed_dtype, device_type)
+    return module

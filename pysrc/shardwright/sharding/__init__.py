@@ -1,0 +1,17 @@
+"""Data-parallel training under a memory cap, and the memory of a training step."""
+
+from shardwright.sharding.memory import MemoryTimeline, memory_timeline
+from shardwright.sharding.messages import Message
+from shardwright.sharding.plan import SHARDING_KIND, ShardingPlan
+from shardwright.sharding.planner import load_sharding_plan, plan_sharding, sharding_from_dict
+
+__all__ = [
+    "SHARDING_KIND",
+    "MemoryTimeline",
+    "Message",
+    "ShardingPlan",
+    "load_sharding_plan",
+    "memory_timeline",
+    "plan_sharding",
+    "sharding_from_dict",
+]

@@ -1,0 +1,127 @@
+import pytest
+
+pytest.importorskip("torch")
+pytest.importorskip("transformers")
+
+import torch
+from torch import nn
+from torch.distributed.fsdp import FSDPModule
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from gloo_ranks import run_on_ranks
+from pytorch import trainees
+from pytorch.trainees import fake_ranks, graph_of, mixed_plan
+from shardwright import InputError, apply_sharding, from_torch, plan_sharding
+from shardwright.sharding import sharding_from_dict
+
+
+def plan_for(name, *, shared=True, seed=0):
+    settings = {"gpus": 2, "global_batch": 4, "precision": "fp32"}
+    return mixed_plan(graph_of(name), shared=shared, seed=seed, **settings)
+
+
+def test_two_real_ranks_get_one_process_gradients(tmp_path):
+    plans = {"tied": plan_for("tied"), "cnn": plan_for("cnn", shared=False, seed=1)}
+    for plan in plans.values():
+        assert {message.mode for message in plan.messages} == {"replicate", "keep", "regather"}
+        assert any(message.recompute for message in plan.messages)
+    plans["tied"].save(tmp_path / "plan.json")
+
+    ranks = run_on_ranks(trainees.train_on_rank, plans | {"tied": tmp_path / "plan.json"})
+
+    for name in plans:
+        model, inputs = trainees.seeded(name, 4)
+        # Batch norm sees one rank's samples at a time.
+        trainees.train(model, [{k: v.chunk(2)[r] for k, v in inputs.items()} for r in range(2)])
+        expected = {key: parameter.grad for key, parameter in model.named_parameters()}
+        for results in ranks:
+            torch.testing.assert_close(results[name][0], expected, rtol=1e-3, atol=1e-5)
+    counts = {int(v) for key, v in ranks[0]["cnn"][1].items() if "num_batches_tracked" in key}
+    assert counts == {2}, "recomputation counted a batch twice"
+
+
+class Collectives(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
+        name = function.__name__
+        if name.startswith("_allgather_base_"):
+            self.seen.append(("all-gather", arguments[0].nbytes))
+        elif name.startswith("_reduce_scatter_base_"):
+            self.seen.append(("reduce-scatter", arguments[1].nbytes))
+        elif name.startswith("allreduce_"):
+            self.seen.append(("all-reduce", arguments[0][0].nbytes))
+        return function(*arguments, **keywords or {})
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_fsdp_issues_the_timelines_collectives_in_its_order(seed):
+    plan = plan_for("cnn", shared=seed % 2, seed=seed)
+    model, inputs = trainees.seeded("cnn", 2)
+    sizes = {
+        " to ".join(dict.fromkeys((message.units[0], message.units[-1]))): sum(
+            p.nbytes for unit in message.units for p in model.get_submodule(unit).parameters()
+        )
+        for message in plan.messages[1:]
+    }
+    expected = [
+        (entry["kind"], sizes[entry["name"].partition(" ")[2].partition(" for ")[0]])
+        for entry in plan.to_dict()["collectives"]
+    ]
+    with fake_ranks(2):
+        apply_sharding(model, plan)
+        with Collectives() as log:
+            trainees.loss(model, inputs).backward()
+    assert log.seen == expected
+
+
+def test_a_plan_that_does_not_suit_is_refused_and_changes_nothing():
+    plan, (model, _) = plan_for("cnn"), trainees.seeded("cnn", 2)
+    with pytest.raises(InputError, match="no process group"):
+        apply_sharding(model, plan)
+    with fake_ranks(4), pytest.raises(InputError, match=r"for 2 GPUs, but .* 4 ranks"):
+        apply_sharding(model, plan)
+
+    body = plan.job.to_dict() | {"messages": plan.to_dict()["messages"]}
+    body["messages"][-1]["reduce_delay"] = 1
+    with fake_ranks(2):
+        with pytest.raises(InputError, match="FSDP2 cannot do"):
+            apply_sharding(model, sharding_from_dict(body))
+        with pytest.raises(InputError, match=r"'0\.weight' with shape .* it is missing"):
+            apply_sharding(trainees.TiedDecoder(), plan)
+        assert not any(isinstance(part, FSDPModule) for part in model.modules())
+        with pytest.raises(InputError, match="already sharded"):
+            apply_sharding(apply_sharding(model, plan), plan)
+
+
+def test_a_container_that_is_never_called_is_opened_with_wrap():
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.parts = nn.ModuleDict({"a": nn.Linear(4, 4), "b": nn.Linear(4, 4)})
+
+        def forward(self, x):
+            return self.parts["b"](self.parts["a"](x))
+
+    graph, cluster = from_torch(Model(), torch.zeros(2, 4)), {"gpus": 2, "global_batch": 2}
+    with fake_ranks(2):
+        with pytest.raises(InputError, match=r"--wrap 'parts\.\*'"):
+            apply_sharding(Model(), plan_sharding(graph, **cluster))
+        model = apply_sharding(Model(), plan_sharding(graph, wrap="parts.*", **cluster))
+    assert isinstance(model.parts["a"], FSDPModule)
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+def test_a_transformers_plan_finds_its_blocks(name, tmp_path):
+    model, inputs = trainees.seeded(name, 1)
+    model.config.save_pretrained(tmp_path)
+    plan = mixed_plan(tmp_path, shared=True, gpus=2, global_batch=2, seq_len=64)
+    planned = sum(w.values for unit in plan.job.workload().units for w in unit.weights)
+    assert planned == model.num_parameters()
+    with fake_ranks(2):
+        trainees.loss(apply_sharding(model, plan), inputs).backward()
+    wrapped = sum(isinstance(part, FSDPModule) for part in model.modules())
+    assert wrapped == sum(len(message.units) for message in plan.messages)
+    assert all(parameter.grad is not None for parameter in model.parameters())
