@@ -8,8 +8,8 @@
 
 namespace shardwright::burst {
 
-/// About a second of search.
-inline constexpr std::int64_t default_work_cap = 50'000'000;
+/// Under a second of search.
+inline constexpr std::int64_t default_work_cap = 25'000'000;
 
 /// A chain of layers between a fork and a join, with row-major costs. `infinity` forbids an entry,
 /// and so does a width above the GPU count. The caller owns the memory.

@@ -28,4 +28,7 @@ inline void check_costs(const std::string& name, std::span<const Seconds> costs,
 /// Sums taken in different orders differ by rounding, so a gain must exceed that to count.
 inline bool improves(Seconds time, Seconds best) { return time < best * (1 - 1e-13); }
 
+/// Whether a plan is as fast as a bound that carries the rounding of many such sums.
+inline bool meets(Seconds time, Seconds bound) { return time * (1 - 1e-11) <= bound; }
+
 }  // namespace shardwright::burst

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <span>
 #include <vector>
 
@@ -60,6 +61,7 @@ class Graph {
   public:
     explicit Graph(const Tables& tables);
 
+    const Tables& tables() const { return tables_; }
     Index tasks() const { return tables_.tasks; }
     Index choices() const { return tables_.choices; }
     Index gpus() const { return tables_.gpus; }

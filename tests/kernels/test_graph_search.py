@@ -81,6 +81,30 @@ def test_the_bound_equals_brute_force():
     assert shapes == {True, False}
 
 
+def repeated(tables, copies):
+    """Each copy starts at the sink of the one before."""
+    inner = len(tables.own) - 1
+    shift = np.repeat(np.arange(copies, dtype=np.int32) * inner, len(tables.src))
+    rows = [0, *list(range(1, inner + 1)) * copies]
+    return tables._replace(
+        width=tables.width[rows],
+        own=tables.own[rows],
+        src=np.tile(tables.src, copies) + shift,
+        dst=np.tile(tables.dst, copies) + shift,
+        transfer=np.tile(tables.transfer, (copies, 1, 1, 1)),
+    )
+
+
+def test_repeated_blocks_share_a_search_and_keep_the_bound():
+    for seed in range(80):
+        twins = repeated(random_tables(seed), 5)
+        noise = np.random.default_rng(seed).random(twins.own.shape) * 1e-7
+        shared, apart = (plan_graph(twins._replace(own=twins.own + n), 10**8) for n in (0, noise))
+        assert shared.proved
+        assert shared.lower_bound == pytest.approx(apart.lower_bound, abs=1e-5)
+        assert sorted(shared.placed[:, 0]) == list(range(len(twins.own)))
+
+
 def test_one_branch_at_a_time_has_the_least_sum():
     def total(tables, choice):
         choice = np.array(choice)

@@ -4,6 +4,7 @@ import hashlib
 import inspect
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -36,7 +37,10 @@ def _compile(loop: Callable[..., Any]) -> Any:
         return loop(*arguments)
 
     entry.__qualname__ = loop.__qualname__
-    return numba.njit(cache=True, nogil=True)(entry)
+    dispatcher = numba.njit(nogil=True)(entry)
+    with suppress(RuntimeError):  # no folder is writable
+        dispatcher.enable_caching()
+    return dispatcher
 
 
 @cache
