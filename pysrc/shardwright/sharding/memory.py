@@ -13,6 +13,7 @@ from shardwright.files.tables import write_table
 from shardwright.files.text import PathLike
 from shardwright.kernels.sharding import Mode
 from shardwright.models.graph import GraphSource, Precision, ShapeSource, load_graph
+from shardwright.sharding.autocast import under_autocast
 from shardwright.sharding.graph_workload import loss_notes
 from shardwright.sharding.liveness import Liveness
 from shardwright.sharding.messages import MODE_NAMES, ModeName
@@ -135,7 +136,9 @@ def memory_timeline(
         wrap=(wrap,) if isinstance(wrap, str) else tuple(wrap),
         resident_mib=resident_mib,
     )
-    tree = ModuleTree(load_graph(graph, input_shape=input_shape))
+    loaded = load_graph(graph, input_shape=input_shape)
+    autocast = training.precision == "mixed" and training.gpus == 1
+    tree = ModuleTree(under_autocast(loaded) if autocast else loaded)
     spans = tree.spans(options.wrap)
     checkpoints = [s.inner for s in spans if options.recompute and tree.can_recompute(s.inner)]
     liveness = Liveness(tree, training, checkpoints)

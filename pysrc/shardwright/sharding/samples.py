@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from shardwright.kernels.sharding import Mode
-from shardwright.models.graph import Kind
+from shardwright.sharding.autocast import runs_in_half
 from shardwright.sharding.graph_workload import (
     graph_workload,
     resident_bytes,
@@ -28,8 +28,6 @@ from shardwright.sharding.training import (
     allocated,
     master_bytes,
 )
-
-_NORMS = (Kind.BATCH_NORM, Kind.LAYER_NORM)
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -140,9 +138,9 @@ def _plain_gradients(liveness: Liveness, training: Training) -> Iterator[Block]:
 
 
 def _casts(liveness: Liveness, training: Training) -> Iterator[Block]:
-    """Autocast's 16-bit weights, which each layer saves. Norms compute from the fp32 ones."""
+    """Autocast's 16-bit weights, which each layer saves."""
     for position, layer in enumerate(liveness.graph.layers):
-        if training.precision == "mixed" and layer.kind not in (*_NORMS, Kind.EMBEDDING):
+        if training.precision == "mixed" and runs_in_half(layer):
             for parameter in layer.parameters:
                 size = allocated(training.compute_bytes * parameter.values)
                 yield Block(size, position, liveness.backward_step(position))
