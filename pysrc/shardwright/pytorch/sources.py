@@ -18,20 +18,28 @@ _FACTORY = re.compile(r"([\w.]+|.+\.py):[\w.]+")
 _Planner = TypeVar("_Planner", bound=Callable[..., Any])
 
 
-def from_torch(module: "nn.Module", example_inputs: Any, *, name: str | None = None) -> LayerGraph:
+def from_torch(
+    module: "nn.Module", example_inputs: Any, *, name: str | None = None, half: bool = False
+) -> LayerGraph:
     """The layer graph of one training pass of `module`, which is left as it is.
 
     `example_inputs` is a tensor, a tuple of arguments or a dict of keywords. The first axis of
     its first tensor is the batch. The pass runs on the meta device, so it needs no memory.
+    With `half`, its weights and inputs are in 16 bits, as under FSDP2's mixed precision, so the
+    graph has the fp32 copies that a module then makes.
     """
     require_torch("Capturing a model")
     from shardwright.pytorch.capture.assembly import capture
 
-    return capture(module, example_inputs, name or type(module).__name__)
+    return capture(module, example_inputs, name or type(module).__name__, half)
 
 
 def resolve_graph(
-    source: GraphSource, *, input_shape: ShapeSource | None = None, allow_code: bool = True
+    source: GraphSource,
+    *,
+    input_shape: ShapeSource | None = None,
+    allow_code: bool = True,
+    half: bool = False,
 ) -> LayerGraph:
     """As `load_graph`, and also a PyTorch model given as `package.module:factory`.
 
@@ -45,13 +53,14 @@ def resolve_graph(
     require_torch(source)
     from shardwright.pytorch.capture.factory import run_factory
 
-    return from_torch(*run_factory(source, shape), name=source)
+    return from_torch(*run_factory(source, shape), name=source, half=half)
 
 
-def taking_factories(planner: _Planner) -> _Planner:
+def taking_factories(planner: _Planner, half: Callable[..., bool] = lambda **_: False) -> _Planner:
     """The public form of a planner, whose first argument may then also name a factory.
 
-    The planners themselves know nothing of PyTorch, and never run code.
+    The planners themselves know nothing of PyTorch, and never run code. `half` says, from
+    the planner's keywords, whether to capture in 16 bits.
     """
     first = next(iter(inspect.signature(planner).parameters))
 
@@ -61,7 +70,7 @@ def taking_factories(planner: _Planner) -> _Planner:
             args = (keywords.pop(first),)
         if args and _is_factory(args[0]):
             shape = keywords.pop("input_shape", None)
-            args = (resolve_graph(args[0], input_shape=shape), *args[1:])
+            args = (resolve_graph(args[0], input_shape=shape, half=half(**keywords)), *args[1:])
         return planner(*args, **keywords)
 
     public.__module__ = "shardwright"  # Where pickle finds it.

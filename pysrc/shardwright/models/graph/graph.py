@@ -34,6 +34,8 @@ class LayerGraph(Displayed):
     measured_on: str | None = None
     """The device that the layers' times come from."""
     measured_precision: Precision | None = None
+    captured_in_fp32: bool = False
+    """Then it lacks any fp32 copies that the module would make of 16-bit tensors."""
     notes: tuple[str, ...] = ()
     """What a result that rests on this graph should say."""
 
@@ -180,6 +182,7 @@ class _Saved(Checked):
     inputs: tuple[Tensor, ...] = ()
     measured_on: str | None = None
     measured_precision: Precision | None = None
+    captured_in_fp32: bool = False
     notes: tuple[str, ...] = ()
     layers: tuple[Any, ...]
 

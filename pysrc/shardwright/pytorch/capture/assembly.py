@@ -22,7 +22,7 @@ _READS_ITS_OWN_SHAPE = frozenset(
 """Splits of these follow the axes of their input, so a view before them is a layer."""
 
 
-def capture(module: nn.Module, example_inputs: Any, name: str) -> LayerGraph:
+def capture(module: nn.Module, example_inputs: Any, name: str, half: bool = False) -> LayerGraph:
     if not isinstance(module, nn.Module):
         raise InputError(f"cannot capture {name}: it is not a torch.nn.Module.")
     if isinstance(example_inputs, Mapping):
@@ -33,7 +33,7 @@ def capture(module: nn.Module, example_inputs: Any, name: str) -> LayerGraph:
             "or a dict of them, with the batch first."
         )
     with torch.inference_mode(False):
-        return _Assembly(record(module, example_inputs, name)).graph(name)
+        return _Assembly(record(module, example_inputs, name, half)).graph(name)
 
 
 @dataclass(kw_only=True, slots=True)
@@ -77,7 +77,10 @@ class _Assembly:
             for index, (draft, label) in enumerate(zip(self._drafts, self._names(), strict=True))
         )
         inputs = tuple(self._sizes.tensor("input", tensor) for tensor in self._recording.inputs)
-        return LayerGraph(name=name, layers=layers, inputs=inputs, notes=notes)
+        fp32 = self._sizes.compute_dtype == torch.float32
+        return LayerGraph(
+            name=name, layers=layers, inputs=inputs, captured_in_fp32=fp32, notes=notes
+        )
 
     def _layer_ops(self) -> Iterator[Op]:
         """Leaves out masks, positions and tables: they would tie every block to the first."""

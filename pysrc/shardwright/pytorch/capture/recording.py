@@ -47,7 +47,7 @@ class Recording:
     """Each with the number of the autograd node that saved it."""
 
 
-def record(module: nn.Module, example_inputs: Any, name: str) -> Recording:
+def record(module: nn.Module, example_inputs: Any, name: str, half: bool = False) -> Recording:
     known, path = KnownValues(), [""]
     for place, part in module.named_modules():
         if isinstance(part, torch.jit.ScriptModule):
@@ -55,8 +55,10 @@ def record(module: nn.Module, example_inputs: Any, name: str) -> Recording:
         if any(map(nn.parameter.is_lazy, part.parameters(recurse=False))):
             raise _failure(name, module, place, "the weights have no shape yet. Run it once first.")
     try:
-        examples = tree_map_only(torch.Tensor, known.stand_in, example_inputs)
-        recording = Recording(model=_meta_copy(module, known), inputs=tensors_in(examples))
+        examples = tree_map_only(
+            torch.Tensor, lambda x: _cast(known.stand_in(x), half), example_inputs
+        )
+        recording = Recording(model=_meta_copy(module, known, half), inputs=tensors_in(examples))
         _follow_modules(recording.model, path)
         _run(recording, examples, known, path)
     except Exception as error:
@@ -81,10 +83,14 @@ def _cause(error: Exception) -> str:
     return f"{type(error).__name__}: {detail}. Check that the model runs on the example inputs."
 
 
-def _meta_copy(module: nn.Module, known: KnownValues) -> nn.Module:
+def _cast(tensor: torch.Tensor, half: bool) -> torch.Tensor:
+    return tensor.bfloat16() if half and tensor.is_floating_point() else tensor
+
+
+def _meta_copy(module: nn.Module, known: KnownValues, half: bool) -> nn.Module:
     twins: dict[int, Any] = {id(buffer): known.stand_in(buffer) for buffer in module.buffers()}
     for weight in module.parameters():
-        twin = torch.empty_like(weight, device="meta")
+        twin = _cast(torch.empty_like(weight, device="meta"), half)
         twins[id(weight)] = nn.Parameter(twin, requires_grad=weight.requires_grad)
     for part in module.modules():
         # Tensors computed from the weights, as `weight_norm` keeps, cannot be deep-copied.

@@ -15,7 +15,7 @@ class Sizes:
         values: Counter[torch.dtype] = Counter({torch.get_default_dtype(): 0})
         for weight in recording.model.parameters():
             values[weight.dtype] += weight.numel() * weight.is_floating_point()
-        self._compute_dtype = values.most_common(1)[0][0]
+        self.compute_dtype = values.most_common(1)[0][0]
 
         self._whole = {storage_of(tensor): tensor for tensor in recording.inputs}
         self._state = set(
@@ -48,7 +48,7 @@ class Sizes:
         return (*sizes[:axis], *[rest] * (rest > 1), *sizes[axis + 1 :])
 
     def value_bytes(self, tensor: torch.Tensor) -> int | None:
-        return None if tensor.dtype == self._compute_dtype else tensor.element_size()
+        return None if tensor.dtype == self.compute_dtype else tensor.element_size()
 
     def tensor(self, name: str, tensor: torch.Tensor) -> Tensor:
         per_sample = self.is_per_sample(tensor)
