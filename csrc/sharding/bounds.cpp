@@ -101,17 +101,24 @@ Bound path(const Problem& problem, const ShareTable& shares, Route forward, Rout
     });
 }
 
-/// The turns worth a try in one pass: the best when memory is free, and the first unit after the
-/// root, which is the best when recomputation makes compute the bottleneck.
-std::set<Index> turns(const Problem& problem, const ShareTable& shares, bool forward) {
-    const auto length = [&](Index turn) {
-        const Route route{turn, 1, 0}, idle{0, 0, 0};
-        return path(problem, shares, forward ? route : idle, forward ? idle : route).least();
-    };
+/// The routes worth a try through one pass. Their turns are the best when memory is free, and the
+/// first unit after the root, which is the best when recomputation makes compute the bottleneck.
+std::vector<Route> routes(const Problem& problem, const ShareTable& shares, bool forward) {
+    const Route all_traffic{0, 0, 1};
     std::vector<Seconds> lengths;
-    for (Index turn = 0; turn < problem.units(); ++turn) lengths.push_back(length(turn));
-    return {Index(std::ranges::max_element(lengths) - lengths.begin()),
-            std::min(problem.units() - 1, 1)};
+    for (Index turn = 0; turn < problem.units(); ++turn) {
+        const Route own{turn, 1, 0};
+        lengths.push_back(
+            path(problem, shares, forward ? own : all_traffic, forward ? all_traffic : own)
+                .least());
+    }
+    const auto best = Index(std::ranges::max_element(lengths) - lengths.begin());
+    std::vector<Route> found{all_traffic};
+    for (Index turn : std::set{best, std::min(problem.units() - 1, 1)}) {
+        for (double traffic : {0.0, 1.0 / 3, 2.0 / 3})
+            found.push_back({turn, 1 - traffic, traffic});
+    }
+    return found;
 }
 
 /// time + price * (level - cap), which is no more than the time for a plan that fits.
@@ -177,16 +184,14 @@ std::vector<Bound> time_bounds(const Problem& problem, Bytes cap) {
     const std::array shares{least_shares(problem, replicate), least_shares(problem, keep)};
     const std::vector<Bound> levels = memory_bounds(problem);
     std::vector<Bound> bounds;
-    const std::set<Index> backward_turns = turns(problem, shares, false);
-    for (Index out : turns(problem, shares, true)) {
-        for (Index back : backward_turns) {
-            for (double traffic : {0.0, 0.25, 0.5, 0.75, 1.0}) {
-                const Bound time = path(problem, shares, {out, 1, 0}, {back, 1 - traffic, traffic});
-                Bound& best = bounds.emplace_back(time);
-                for (const Bound& level : levels) {
-                    Bound other = priced(time, level, cap, best_price(time, level, cap));
-                    if (other.least() > best.least()) best = std::move(other);
-                }
+    const std::vector<Route> backward_routes = routes(problem, shares, false);
+    for (Route forward : routes(problem, shares, true)) {
+        for (Route backward : backward_routes) {
+            const Bound time = path(problem, shares, forward, backward);
+            Bound& best = bounds.emplace_back(time);
+            for (const Bound& level : levels) {
+                Bound other = priced(time, level, cap, best_price(time, level, cap));
+                if (other.least() > best.least()) best = std::move(other);
             }
         }
     }

@@ -13,14 +13,16 @@ from shardwright.sharding import (
     memory_timeline,
     plan_sharding,
 )
+from shardwright.sharding.memory import counts_in_half
+from shardwright.sharding.planner import plans_in_half
 from shardwright.timeline import TaskGraph, Timeline
 from shardwright.version import VERSION
 
 __version__ = VERSION
 
 plan_burst = taking_factories(plan_burst)
-plan_sharding = taking_factories(plan_sharding)
-memory_timeline = taking_factories(memory_timeline)
+plan_sharding = taking_factories(plan_sharding, plans_in_half)
+memory_timeline = taking_factories(memory_timeline, counts_in_half)
 
 __all__ = [
     "BurstPlan",

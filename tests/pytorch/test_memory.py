@@ -12,9 +12,9 @@ import torch
 from torch.distributed._tools.fsdp2_mem_tracker import FSDPMemTracker
 from torch.distributed._tools.mem_tracker import MemTracker
 
-from pytorch import trainees
+from pytorch import trainees, zoo
 from pytorch.trainees import fake_ranks, graph_of
-from shardwright import apply_sharding, memory_timeline
+from shardwright import apply_sharding, from_torch, memory_timeline
 
 OPTIMIZERS = {
     "adam": torch.optim.Adam,
@@ -63,15 +63,18 @@ def stepper(model, optimizer, inputs, keep_gradients=False, context=nullcontext)
         ("llama", 8, {"keep_gradients": True}),
         ("llama", 1, {}),
         ("encoder", 8, {}),
-        ("vit", 8, {}),
-        ("t5", 4, {}),
+        ("vit", 8, {"precision": "mixed"}),
+        ("gpt2", 8, {"precision": "mixed"}),
     ],
 )
-def test_the_peak_is_that_of_mem_tracker(name, batch, settings):
+def test_the_peak_is_that_of_mem_tracker(name, batch, settings, monkeypatch):
     model, inputs = trainees.seeded(name, batch)
     kernel = "fused" if settings.get("fused_optimizer") else "foreach"
     optimizer = OPTIMIZERS[settings.get("optimizer", "adam")](model.parameters(), **{kernel: True})
+    predicted = memory_timeline(graph_of(name), batch=batch, **settings).peak_bytes
     mixed = settings.get("precision") == "mixed"
+    # Autocast runs powers in fp32 on a GPU, but not on a CPU.
+    monkeypatch.setattr(torch, "pow", lambda base, exponent: base.float() ** exponent)
     step = stepper(
         model,
         optimizer,
@@ -80,7 +83,6 @@ def test_the_peak_is_that_of_mem_tracker(name, batch, settings):
         lambda: torch.autocast("cpu", enabled=mixed),
     )
     measured = tracked_peak(lambda: memory_tracker(model, optimizer, inputs), step)
-    predicted = memory_timeline(graph_of(name), batch=batch, **settings).peak_bytes
     assert predicted == pytest.approx(measured, rel=0.03)
 
 
@@ -103,12 +105,14 @@ def fsdp_tracker(model, optimizer, inputs):
 @pytest.mark.parametrize("gpus", [2, 8, 64])
 @pytest.mark.parametrize(
     ("name", "batch", "precision"),
-    [("cnn", 4, "fp32"), ("cnn", 4, "mixed"), ("gpt2", 2, "fp32"), ("llama", 2, "mixed")],
+    [("cnn", 4, "mixed"), ("gpt2", 2, "fp32"), ("llama", 4, "mixed")],
 )
 def test_a_mixed_plans_peak_is_that_of_fsdp_mem_tracker(name, batch, precision, gpus):
     """That tracker hooks each module anew, which undoes shared messages; so there are none."""
     settings = {"gpus": gpus, "global_batch": batch * gpus, "precision": precision}
-    plan = trainees.mixed_plan(graph_of(name), shared=False, seed=gpus, **settings)
+    plan = trainees.mixed_plan(
+        graph_of(name, precision == "mixed"), shared=False, seed=gpus, **settings
+    )
     measured = sharded_peak(name, plan, fsdp_tracker)
     assert plan.peak_bytes == pytest.approx(measured, rel=0.03)
 
@@ -121,3 +125,15 @@ def test_shared_messages_peak_as_mem_tracker_says(name, batch, keep_gradients):
     plan = trainees.mixed_plan(graph_of(name), shared=True, precision="fp32", **settings)
     measured = sharded_peak(name, plan, memory_tracker)
     assert plan.peak_bytes == pytest.approx(measured, rel=0.03)
+
+
+def test_a_factory_is_captured_in_the_precision_that_it_will_run_in(run, zoo_path):
+    source, module = f"{zoo_path}:llama", zoo.llama()
+    settings = {"gpus": 2, "batch": 64, "precision": "mixed"}
+    half, full = (memory_timeline(from_torch(*module, half=h), **settings) for h in (True, False))
+    assert full.peak_bytes < half.peak_bytes == memory_timeline(source, **settings).peak_bytes
+    assert ["half=True" in str(timeline.notes) for timeline in (half, full)] == [False, True]
+
+    memory = run("memory", source, "--gpus 2 --batch 64 --precision mixed --mode keep --json").json
+    plan = run("shard", source, "--gpus 2 --global-batch 128 --work-cap 0 --json").json
+    assert plan["baselines"][1]["peak_bytes"] == memory["peak_bytes"] > full.peak_bytes

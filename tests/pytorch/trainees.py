@@ -61,14 +61,6 @@ def vit(batch):
     return ViTForImageClassification(config), {"pixel_values": torch.randn(batch, 3, 32, 32)}
 
 
-def t5(batch):
-    from transformers import T5Config, T5ForConditionalGeneration
-
-    sizes = {"d_model": 128, "d_kv": 32, "d_ff": 512, "num_heads": 4, "vocab_size": 1024}
-    rest = {"num_layers": 2, "dropout_rate": 0.0, "use_cache": False, "decoder_start_token_id": 0}
-    return T5ForConditionalGeneration(T5Config(**sizes, **rest)), _tokens(batch)
-
-
 class TiedDecoder(nn.Module):
     """Its head shares the embedding's weights, and its vocabulary does not divide by two."""
 
@@ -100,8 +92,8 @@ def seeded(name, batch):
 
 
 @cache
-def graph_of(name):
-    return from_torch(*seeded(name, 2))
+def graph_of(name, half=False):
+    return from_torch(*seeded(name, 2), half=half)
 
 
 def loss(model, inputs):

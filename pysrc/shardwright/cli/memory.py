@@ -3,17 +3,19 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 from shardwright.cli import options, training_options
 from shardwright.cli.output import show
 from shardwright.cli.training_options import TRAINING
 from shardwright.pytorch.sources import resolve_graph
 from shardwright.sharding import memory_timeline
+from shardwright.sharding.memory import counts_in_half
 from shardwright.sharding.messages import ModeName
 
 
 def memory(
+    context: Context,
     graph: Annotated[
         str, Argument(help="A built-in graph, a JSON file, or package.module:factory.")
     ],
@@ -56,7 +58,7 @@ def memory(
       shardwright memory vit_b --batch 64 --precision mixed --gpus 8 --mode regather
     """
     timeline = memory_timeline(
-        resolve_graph(graph, input_shape=input_shape),
+        resolve_graph(graph, input_shape=input_shape, half=counts_in_half(**context.params)),
         batch=batch,
         precision=precision,
         optimizer=optimizer,

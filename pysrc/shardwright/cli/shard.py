@@ -8,9 +8,10 @@ from shardwright.cli import options, training_options
 from shardwright.cli.output import show
 from shardwright.errors import InputError
 from shardwright.files.text import read_json
-from shardwright.pytorch.sources import resolve_graph
+from shardwright.pytorch.sources import taking_factories
 from shardwright.sharding import SHARDING_KIND, load_sharding_plan, plan_sharding
 from shardwright.sharding.job import DEFAULT_WORK
+from shardwright.sharding.planner import plans_in_half
 
 SEARCH = "Search"
 
@@ -74,10 +75,10 @@ def shard(
         plan = load_sharding_plan(model, **flags)
     elif gpus is None or global_batch is None:
         raise InputError("planning needs both --gpus and --global-batch; add what is missing.")
-    elif ":" in model:
-        plan = plan_sharding(resolve_graph(model, input_shape=input_shape), **flags)
     else:
-        plan = plan_sharding(model, input_shape=input_shape, **flags)
+        plan = taking_factories(plan_sharding, plans_in_half)(
+            model, input_shape=input_shape, **flags
+        )
     if out is not None:
         plan.save(out)
     show(plan, as_json=as_json)

@@ -53,7 +53,7 @@ def graph_workload(
         training=training,
         units=tuple(units),
         resident=resident_bytes(graph, training),
-        notes=(*notes, *loss_notes(graph)),
+        notes=(*notes, *loss_notes(graph), *precision_notes(graph, training)),
     )
 
 
@@ -74,6 +74,15 @@ def loss_notes(graph: LayerGraph) -> tuple[str, ...]:
     if all(graph.layers[at].kind == Kind.LOSS for at in trained_outputs(graph)):
         return ()
     return ("The graph has no loss: memory assumes a cross-entropy of its output.",)
+
+
+def precision_notes(graph: LayerGraph, training: Training) -> tuple[str, ...]:
+    if training.precision == "fp32" or not graph.captured_in_fp32:
+        return ()
+    return (
+        "The graph was captured in fp32, so memory leaves out any fp32 copies of 16-bit tensors "
+        "(a tenth of the peak for Hugging Face's Llama). Capture it with half=True.",
+    )
 
 
 def unit_gradients(liveness: Liveness, spans: Sequence[Span], training: Training) -> list[Block]:

@@ -14,7 +14,7 @@ from shardwright.files.text import PathLike
 from shardwright.kernels.sharding import Mode
 from shardwright.models.graph import GraphSource, Precision, ShapeSource, load_graph
 from shardwright.sharding.autocast import under_autocast
-from shardwright.sharding.graph_workload import loss_notes
+from shardwright.sharding.graph_workload import loss_notes, precision_notes
 from shardwright.sharding.liveness import Liveness
 from shardwright.sharding.messages import MODE_NAMES, ModeName
 from shardwright.sharding.modules import ModuleTree
@@ -149,6 +149,8 @@ def memory_timeline(
     samples = [_with_inputs(sample, math.ceil(options.resident_mib * MIB)) for sample in samples]
 
     notes = [*tree.graph.notes, *loss_notes(tree.graph), *_optimizer_notes(samples, training)]
+    if not autocast:
+        notes += precision_notes(loaded, training)
     if training.gpus == 1 and mode != "replicate":
         notes.append("One GPU has nothing to shard over; give the count with --gpus.")
     if options.recompute and not checkpoints:
@@ -161,6 +163,11 @@ def memory_timeline(
         comparison=None if trace is None else compare_trace(samples, tree, trace),
         notes=tuple(notes),
     )
+
+
+def counts_in_half(*, precision: str = "fp32", gpus: int = 1, **_: object) -> bool:
+    """Whether these keywords give the model 16-bit weights. Autocast, on one GPU, does not."""
+    return precision == "mixed" and gpus != 1
 
 
 def _with_inputs(sample: Sample, size: int) -> Sample:

@@ -91,6 +91,11 @@ def plan_sharding(
     return solve(Job(model=loaded, hardware=hardware, calibration=fitted, settings=settings))
 
 
+def plans_in_half(*, precision: str = "mixed", **_: object) -> bool:
+    """Whether these keywords give the model 16-bit weights."""
+    return precision == "mixed"
+
+
 class _Saved(Checked):
     messages: tuple[dict[str, Any], ...]
     reduce_buffers: Annotated[int, Field(ge=1, le=MAX_DEPTH)] = 1
