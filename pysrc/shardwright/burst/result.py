@@ -157,9 +157,10 @@ class BurstPlan(Displayed):
         return [table, Section(lines=self._summary()), Section(title="Notes", lines=self.notes)]
 
     def _summary(self) -> list[str]:
-        bound = f"{self.gap:.1%} above a lower bound of {format_seconds(self.lower_bound_s)}"
-        if self.optimal:
-            bound = bound.replace(" a ", " the proved ") if self.gap else "proved optimal"
+        which = "the proved" if self.optimal else "a"
+        bound = f"{self.gap:.1%} above {which} lower bound of {format_seconds(self.lower_bound_s)}"
+        if self.optimal and not self.gap:
+            bound = "proved optimal"
         free = self.free_gpu_seconds / (self.gpus * self.step_time_s or 1)
         limit = f"limit {self.amplification_limit:g}" if self.amplification_limit else "no limit"
         lines = [
