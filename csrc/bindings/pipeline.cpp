@@ -26,13 +26,14 @@ Array<Field> to_table(const std::vector<Row>& rows) {
 /// Keeps a job's arrays alive while the core reads them.
 class BoundJob {
   public:
-    BoundJob(Array<double> units, Array<double> steps, Array<Index> layer_unit,
+    BoundJob(Array<double> units, Array<double> steps, Array<Index> rows, Array<Index> layer_unit,
              Array<Index> pipelines, Array<Index> splits, bool forward_only)
-        : owners_{units, steps, layer_unit, pipelines, splits} {
+        : owners_{units, steps, rows, layer_unit, pipelines, splits} {
         const auto step_fields = view("steps", steps, {any, width<StepCost, double>});
         const auto unit_fields =
             view("units", units, {steps.shape(0), any, width<UnitCost, double>});
         job_ = {{as_rows<UnitCost>(unit_fields), as_rows<StepCost>(step_fields),
+                 as_rows<std::array<Index, 2>>(view("rows", rows, {any, 2})),
                  view("layer_unit", layer_unit), std::size_t(units.shape(1))},
                 as_rows<Pipeline>(view("pipelines", pipelines, {any, width<Pipeline, Index>})),
                 view("splits", splits),
@@ -47,7 +48,7 @@ class BoundJob {
     py::tuple run_search(const Array<double>& weight, const Array<Index>& identity,
                          const Array<Index>& family, Index top, Index families, bool least_memory,
                          bool exhaustive, std::int64_t work_cap, int threads) const {
-        const auto settings = std::ssize(job_.tables.steps);
+        const auto settings = job_.tables.settings();
         const Query query{view("weight", weight, {settings}),
                           view("identity", identity, {settings}),
                           view("family", family, {settings}),
@@ -109,7 +110,7 @@ class BoundJob {
                               to_array(splits));
     }
 
-    std::array<py::object, 5> owners_;
+    std::array<py::object, 6> owners_;
     Job job_;
 };
 
@@ -120,9 +121,9 @@ void bind_pipeline(py::module_& module) {
     module.attr("MAX_PASSES") = max_passes;
     py::class_<BoundJob>(module, "PipelineJob")
         .def(py::init<Array<double>, Array<double>, Array<Index>, Array<Index>, Array<Index>,
-                      bool>(),
-             py::arg("units"), py::arg("steps"), py::arg("layer_unit"), py::arg("pipelines"),
-             py::arg("splits"), py::arg("forward_only"))
+                      Array<Index>, bool>(),
+             py::arg("units"), py::arg("steps"), py::arg("rows"), py::arg("layer_unit"),
+             py::arg("pipelines"), py::arg("splits"), py::arg("forward_only"))
         .def("evaluate", &BoundJob::evaluate_all, py::arg("threads"))
         .def("search", &BoundJob::run_search, py::arg("weight"), py::arg("identity"),
              py::arg("family"), py::arg("top"), py::arg("families"), py::arg("least_memory"),

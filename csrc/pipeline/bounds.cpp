@@ -9,9 +9,11 @@ constexpr double rounding_margin = 1 - 1e-5;
 }  // namespace
 
 ModelTotals::ModelTotals(const Setting& setting, std::span<const Index> copies_of_unit)
-    : handoff_(setting.step.handoff), overhead_(setting.step.overhead) {
+    : handoff_(setting.step.handoff),
+      overhead_(setting.step.overhead),
+      limit_(setting.step.memory_limit) {
     Seconds host_forward = 0, host_backward = 0;
-    for (std::size_t index = 0; index < setting.units.size(); ++index) {
+    for (Index index = 0; index < setting.unit_count; ++index) {
         const UnitCost& unit = setting.units[index];
         const double copies = copies_of_unit[index];
         forward_ += copies * unit.forward;

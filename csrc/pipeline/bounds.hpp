@@ -12,6 +12,7 @@ class ModelTotals {
     /// No split does better than giving each rank the same share.
     Seconds time_bound(Shape shape, bool forward_only) const;
     Bytes memory_bound(Shape shape) const;
+    Bytes memory_limit() const { return limit_; }
 
   private:
     Seconds forward_ = 0, backward_ = 0;  ///< the compute stream, for one micro-batch
@@ -19,6 +20,7 @@ class ModelTotals {
     Seconds once_ = 0;                    ///< the link, once a step
     Seconds late_ = 0;                    ///< after the last pass
     Seconds handoff_, overhead_;
+    Bytes limit_;
     Bytes held_ = 0;
 };
 

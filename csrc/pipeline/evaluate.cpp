@@ -24,17 +24,18 @@ class Evaluator {
     }
 
     void add(const Attempt& attempt) {
+        const Setting setting = job_.tables[attempt.setting];
+        const auto try_split = [&](const Split& split) { return queue(attempt, setting, split); };
         if (!fixed_split_.empty()) {
-            try_split(attempt, fixed_split_);
+            try_split(fixed_split_);
             return;
         }
-        const Setting setting = job_.tables[attempt.setting];
         const Split balanced = partitioner_.balanced(setting);
-        const Bytes memory = try_split(attempt, balanced);
-        if (!even_split_.empty() && even_split_ != balanced) try_split(attempt, even_split_);
+        const Bytes memory = try_split(balanced);
+        if (!even_split_.empty() && even_split_ != balanced) try_split(even_split_);
         if (memory <= setting.step.memory_limit) return;
         const auto lean = partitioner_.within_memory(setting);
-        if (lean && *lean != balanced && *lean != even_split_) try_split(attempt, *lean);
+        if (lean && *lean != balanced && *lean != even_split_) try_split(*lean);
     }
 
     std::vector<Outcome> finish() {
@@ -44,8 +45,8 @@ class Evaluator {
 
   private:
     /// Queues the split for replay unless a bound rules it out. Returns its memory bound.
-    Bytes try_split(const Attempt& attempt, const Split& split) {
-        Stages stages(job_.tables[attempt.setting], schedule_, split);
+    Bytes queue(const Attempt& attempt, const Setting& setting, const Split& split) {
+        Stages stages(setting, schedule_, split);
         const Bytes memory = memory_bound(stages, schedule_, in_flight_);
         if (memory > attempt.memory_cutoff) return memory;
         if (attempt.time_cutoff < infinity &&

@@ -43,9 +43,9 @@ void check(const Job& job) {
     for (const Pipeline& pipeline : job.pipelines) {
         check(pipeline.kind, pipeline.shape);
         if (pipeline.first_setting < 0 || pipeline.first_setting > pipeline.end_setting ||
-            pipeline.end_setting > std::ssize(job.tables.steps)) {
+            pipeline.end_setting > job.tables.settings()) {
             reject("a pipeline takes settings ", pipeline.first_setting, " to ",
-                   pipeline.end_setting, "; there are ", job.tables.steps.size());
+                   pipeline.end_setting, "; there are ", job.tables.settings());
         }
         check_split(job, pipeline);
     }

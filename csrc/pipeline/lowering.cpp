@@ -79,8 +79,8 @@ class Lowering {
             const TaskKind kind = computes                       ? TaskKind(work)
                                   : activity == Activity::gather ? TaskKind::gather
                                                                  : TaskKind::reduce;
-            const Index task = add({kind, pass.chunk, pass.micro_batch, part}, pass.rank,
-                                   computes ? compute_stream : link_stream, duration,
+            const Index task = add({kind, Index(work), pass.chunk, pass.micro_batch, part},
+                                   pass.rank, computes ? compute_stream : link_stream, duration,
                                    {a, b, a == before || b == before ? input : none});
             if (computes && first_compute == none) first_compute = task;
             return task;
@@ -96,7 +96,7 @@ class Lowering {
 
         if (pass.outbox == none) return;
         latest.send =
-            add({TaskKind::send, pass.chunk, pass.micro_batch, Index(work)}, pass.rank, send_stream,
+            add({TaskKind::send, Index(work), pass.chunk, pass.micro_batch}, pass.rank, send_stream,
                 stages_.send(pass.chunk, work), {latest.compute, latest.send});
         mailboxes_[pass.outbox] = latest.send;
         if (blocking_sends_) latest.compute = latest.send;
@@ -111,7 +111,8 @@ class Lowering {
                                   {latest.compute, latest.link});
             }
         }
-        const Index norm = add({TaskKind::optimizer, none, none, 0}, 0, compute_stream, 0, {});
+        const Index norm =
+            add({TaskKind::optimizer, none, none, none, 0}, 0, compute_stream, 0, {});
         for (const Latest& latest : ranks_) link(latest.compute, norm), link(latest.link, norm);
 
         for (Index rank = 0; rank < std::ssize(ranks_); ++rank) {

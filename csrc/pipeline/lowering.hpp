@@ -25,10 +25,10 @@ enum Stream : Index { compute_stream, link_stream, send_stream, streams_per_rank
 /// What a task is part of. `none` stands where a field does not apply.
 struct TaskLabel {
     TaskKind kind;
+    Index work = none;  ///< the Work of its pass
     Index chunk = none;
     Index micro_batch = none;
-    /// The position of the unit, in a pass that is split; for a send, the Work that it follows.
-    Index part = none;
+    Index part = none;  ///< the unit's position in its pass, where the pass is split
 };
 
 /// A step as the engine takes it.

@@ -15,7 +15,7 @@ Seconds weight(const UnitCost& unit) {
 
 template <class Field>
 double mean_over_layers(const Setting& setting, Field field) {
-    if (setting.units.size() == first_block_unit + 1) return field(setting.units.back());
+    if (setting.has_equal_layers()) return field(setting.units[first_block_unit]);
     double sum = 0;
     for (Index unit : setting.layer_unit) sum += field(setting.units[unit]);
     return sum / setting.layers();
@@ -74,7 +74,7 @@ Partitioner::Partitioner(const Schedule& schedule, std::span<const Index> in_fli
 
 Split Partitioner::balanced(const Setting& setting) const {
     Split split = deal(setting, {});
-    if (setting.units.size() > first_block_unit + 1) allow_for_unequal_layers(setting, split);
+    if (!setting.has_equal_layers()) allow_for_unequal_layers(setting, split);
     return split;
 }
 

@@ -18,11 +18,11 @@ constexpr std::size_t exhaustive_wave = 512;
 class Search {
   public:
     Search(const Job& job, const Query& query) : job_(job), query_(query) {
-        std::vector<Index> copies(job.tables.units_per_setting);
+        std::vector<Index> copies(job.tables.unit_count);
         copies[embedding_unit] = copies[head_unit] = 1;
         for (Index unit : job.tables.layer_unit) ++copies[unit];
-        totals_.reserve(job.tables.steps.size());
-        for (std::size_t s = 0; s < job.tables.steps.size(); ++s) {
+        totals_.reserve(job.tables.settings());
+        for (Index s = 0; s < job.tables.settings(); ++s) {
             totals_.emplace_back(job.tables[s], copies);
         }
     }
@@ -65,7 +65,7 @@ class Search {
     double score_bound(const Pipeline& pipeline, Index setting) const {
         const Bytes memory = totals_[setting].memory_bound(pipeline.shape);
         if (query_.least_memory) return memory;
-        if (memory > job_.tables.steps[setting].memory_limit) return infinity;
+        if (memory > totals_[setting].memory_limit()) return infinity;
         return totals_[setting].time_bound(pipeline.shape, job_.forward_only) *
                query_.weight[setting];
     }
@@ -96,8 +96,7 @@ class Search {
             if (query_.least_memory) {
                 attempts.push_back({s, infinity, cutoff});
             } else {
-                attempts.push_back(
-                    {s, cutoff / query_.weight[s], job_.tables.steps[s].memory_limit});
+                attempts.push_back({s, cutoff / query_.weight[s], totals_[s].memory_limit()});
             }
         }
         return attempts;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <span>
 
 #include "common/units.hpp"
@@ -39,24 +40,29 @@ struct StepCost {
     Seconds near_send;  ///< between stages in one NVLink domain
     Seconds far_send;
     double stages_per_domain;
-    Seconds link_taken;   ///< what a pass's send takes from the data-parallel traffic on its NIC
-    Seconds handoff;      ///< a pipeline's bookkeeping for each pass
-    Seconds overhead;     ///< once a step
-    double host_serial;   ///< the share of the shorter of host and device time that is not hidden
-    double overlap_cost;  ///< compute lost for each second of traffic that runs beside it
+    Seconds link_taken;     ///< what a pass's send takes from the data-parallel traffic on its NIC
+    Seconds handoff;        ///< a pipeline's bookkeeping for each pass
+    Seconds overhead;       ///< once a step
+    double host_serial;     ///< the share of the shorter of host and device time that is not hidden
+    double overlap_cost;    ///< compute lost for each second of traffic that runs beside it
+    double lazy_gradients;  ///< 1 if gradients appear only as backward frees activations, else 0
     Bytes memory_limit;
 };
 
 inline constexpr Index embedding_unit = 0;
 inline constexpr Index head_unit = 1;
 inline constexpr Index first_block_unit = 2;
+inline constexpr std::size_t max_units = 6;
 inline constexpr Index max_layers = 1 << 14;
 
 /// One way to run the model's units: everything in a layout but the schedule and the layer split.
 struct Setting {
-    std::span<const UnitCost> units;
+    std::array<UnitCost, max_units> units;
+    Index unit_count;
     std::span<const Index> layer_unit;  ///< the unit of each layer
-    const StepCost& step;
+    StepCost step;
+
+    bool has_equal_layers() const { return unit_count == first_block_unit + 1; }
 
     Index layers() const { return static_cast<Index>(layer_unit.size()); }
 
@@ -65,16 +71,18 @@ struct Setting {
 };
 
 /// Many settings of one model, as views of the caller's arrays.
+///
+/// A setting's costs are the sum of two rows: one for how it computes, one for how it shards its
+/// state. Few of each are distinct, so the tables stay small.
 struct Tables {
-    std::span<const UnitCost> units;  ///< [setting, unit]
-    std::span<const StepCost> steps;  ///< [setting]
+    std::span<const UnitCost> units;  ///< [row, unit]
+    std::span<const StepCost> steps;  ///< [row]
+    std::span<const std::array<Index, 2>> rows_of_setting;
     std::span<const Index> layer_unit;
-    std::size_t units_per_setting;
+    std::size_t unit_count;
 
-    Setting operator[](std::size_t setting) const {
-        return {units.subspan(setting * units_per_setting, units_per_setting), layer_unit,
-                steps[setting]};
-    }
+    std::ptrdiff_t settings() const { return std::ssize(rows_of_setting); }
+    Setting operator[](std::size_t setting) const;
 };
 
 /// Throws InvalidArray, naming the entry, unless every cost and index is in range.

@@ -2,8 +2,10 @@
 
 from shardwright.burst import BurstPlan, load_burst_plan, plan_burst
 from shardwright.errors import InputError, NothingFitsError, ShardwrightError
-from shardwright.hardware import Calibration, Hardware, load_calibration, load_hardware
+from shardwright.hardware import Calibration, Hardware, OpTimes, load_calibration, load_hardware
+from shardwright.layouts import Layout, LayoutPlan, LayoutSearch, plan, simulate, simulate_many
 from shardwright.models.graph import GraphBuilder, LayerGraph, load_graph
+from shardwright.models.transformer import Transformer, load_model
 from shardwright.pytorch import from_torch, profile_layers, taking_factories
 from shardwright.pytorch.apply import apply_sharding
 from shardwright.sharding import (
@@ -31,21 +33,30 @@ __all__ = [
     "Hardware",
     "InputError",
     "LayerGraph",
+    "Layout",
+    "LayoutPlan",
+    "LayoutSearch",
     "MemoryTimeline",
     "NothingFitsError",
+    "OpTimes",
     "ShardingPlan",
     "ShardwrightError",
     "TaskGraph",
     "Timeline",
+    "Transformer",
     "apply_sharding",
     "from_torch",
     "load_burst_plan",
     "load_calibration",
     "load_graph",
     "load_hardware",
+    "load_model",
     "load_sharding_plan",
     "memory_timeline",
+    "plan",
     "plan_burst",
     "plan_sharding",
     "profile_layers",
+    "simulate",
+    "simulate_many",
 ]

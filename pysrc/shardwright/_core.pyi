@@ -77,6 +77,7 @@ class PipelineJob:
         self,
         units: _Floats,
         steps: _Floats,
+        rows: _Indices,
         layer_unit: _Indices,
         pipelines: _Indices,
         splits: _Indices,

@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Iterable
+from typing import Any
 
 
 class ShardwrightError(Exception):
@@ -18,6 +19,11 @@ class ArrayError(InputError):
 
 class NothingFitsError(ShardwrightError):
     """The input is valid, but no plan meets its limits. The command exits with 1."""
+
+    def __init__(self, message: str, nearest: Any = None) -> None:
+        super().__init__(message)
+        self.nearest = nearest
+        """The plan that came closest, where there is one."""
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:

@@ -7,17 +7,23 @@ from typing import Annotated
 import typer
 
 from shardwright.cli.burst import burst
+from shardwright.cli.listing import list_built_ins
 from shardwright.cli.memory import memory
+from shardwright.cli.plan import plan
 from shardwright.cli.profile import profile
 from shardwright.cli.shard import shard
+from shardwright.cli.simulate import simulate
 from shardwright.errors import InputError, ShardwrightError
 from shardwright.version import VERSION
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command()(plan)
+app.command()(simulate)
 app.command()(burst)
 app.command()(profile)
 app.command()(shard)
 app.command()(memory)
+app.command("list")(list_built_ins)
 
 
 def _show_version(asked: bool) -> None:

@@ -8,11 +8,11 @@ from typer import Option
 CLUSTER = "Cluster"
 OUTPUT = "Output"
 
-Gpu: TypeAlias = Annotated[
-    str,
-    Option(help="A built-in GPU (a100, h100, b200, ...) or a TOML file.", rich_help_panel=CLUSTER),
-]
-Gpus: TypeAlias = Annotated[int, Option(help="How many GPUs.", rich_help_panel=CLUSTER)]
+GPU = Option(help="A built-in GPU (a100, h100, b200, ...) or a TOML file.", rich_help_panel=CLUSTER)
+GPUS = Option(help="How many GPUs.", rich_help_panel=CLUSTER)
+
+Gpu: TypeAlias = Annotated[str, GPU]
+Gpus: TypeAlias = Annotated[int, GPUS]
 GpusPerNode: TypeAlias = Annotated[
     int | None, Option(help="GPUs in one machine.", rich_help_panel=CLUSTER)
 ]

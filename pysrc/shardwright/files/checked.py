@@ -44,7 +44,8 @@ class Checked(BaseModel):
 
     def replace(self, **changes: Any) -> Self:
         """A checked copy with some fields changed."""
-        return type(self)(**{**dict(self), **changes})
+        kept = {name: getattr(self, name) for name in type(self).model_fields}
+        return type(self)(**kept | changes)
 
 
 def _explain(error: ValidationError, model: type[BaseModel]) -> str:

@@ -14,14 +14,14 @@ Flags: TypeAlias = NDArray[np.bool_]
 
 
 def as_floats(name: str, values: ArrayLike) -> Floats:
-    return np.require(_numbers(name, values), np.float64, "CA")
+    return np.require(_numbers(name, values), np.float64, ["C", "A"])
 
 
 def as_indices(name: str, values: ArrayLike) -> Indices:
     """Refuses what a cast would change: fractions, NaN and numbers past 32 bits."""
     array = _numbers(name, values)
     with np.errstate(invalid="ignore"):
-        indices: Indices = np.require(array, np.int32, "CA")
+        indices: Indices = np.require(array, np.int32, ["C", "A"])
     if array.dtype != np.int32 and (changed := indices != array).any():
         entry = np.argwhere(changed)[0]
         raise ArrayError(

@@ -20,7 +20,7 @@ UNIT_FIELDS = (
 )
 STEP_FIELDS = (
     *("near_send", "far_send", "stages_per_domain", "link_taken", "handoff", "overhead"),
-    *("host_serial", "overlap_cost", "memory_limit"),
+    *("host_serial", "overlap_cost", "lazy_gradients", "memory_limit"),
 )
 PIPELINE_FIELDS = (
     *("schedule", "ranks", "virtual_stages", "micro_batches"),
@@ -70,7 +70,7 @@ class LoweredStep(NamedTuple):
     duration: Floats
     resource: Indices
     label: Indices
-    """[task, (kind, chunk, micro-batch, part)]"""
+    """[task, (kind, its pass's kind, chunk, micro-batch, part)]"""
     edge_src: Indices
     edge_dst: Indices
     memory_task: Indices
@@ -84,9 +84,11 @@ class PipelineJob:
     """Layouts of one model: each pipeline, run with each setting in its range."""
 
     units: Floats
-    """[setting, unit, UNIT_FIELDS]. The units are the embedding, the head, then the blocks."""
+    """[row, unit, UNIT_FIELDS]. The units are the embedding, the head, then the blocks."""
     steps: Floats
-    """[setting, STEP_FIELDS]"""
+    """[row, STEP_FIELDS]"""
+    rows: Indices
+    """[setting, 2]. A setting's costs are the sum of these two rows."""
     layer_unit: Indices
     pipelines: Indices
     """[pipeline, PIPELINE_FIELDS]. A split is BEST_SPLIT, EVEN_SPLIT or an offset in `splits`."""
@@ -125,7 +127,13 @@ class PipelineJob:
 
     def _bound(self) -> _core.PipelineJob:
         return _core.PipelineJob(
-            self.units, self.steps, self.layer_unit, self.pipelines, self.splits, self.forward_only
+            self.units,
+            self.steps,
+            self.rows,
+            self.layer_unit,
+            self.pipelines,
+            self.splits,
+            self.forward_only,
         )
 
 

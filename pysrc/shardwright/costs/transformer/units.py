@@ -44,6 +44,7 @@ class UnitCost:
     weight_gradient_s: Numbers
     parts_s: dict[str, Numbers]
     """How much of those three is "recompute", and each kind of TRAFFIC."""
+    forward_traffic_s: dict[str, Numbers]
 
     launches: Numbers
     """Kernels and collectives that the host starts in the forward pass."""
@@ -196,6 +197,7 @@ def _add_up(ledger: Ledger, model: Transformer, recompute: Numbers) -> UnitCost:
         weight_gradient_s=_sum(op.weight_gradient_s for op in ops.values()),
         parts_s={name: op.forward_s + op.input_gradient_s for name, op in traffic.items()}
         | {"recompute": redone_s},
+        forward_traffic_s={name: op.forward_s for name, op in traffic.items()},
         launches=launches,
         tensor_collectives=ops["tensor"].launches,
         redone_launches=redone_launches,

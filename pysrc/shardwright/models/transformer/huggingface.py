@@ -252,7 +252,7 @@ def _language_keys(document: object, source: object) -> tuple[Fields, list[str]]
         document = inner | {k: v for k, v in document.items() if k == "tie_word_embeddings"}
     if not isinstance(document, dict) or "model_type" not in document:
         raise InputError(f"{source} has no model_type. Give a Hugging Face config.json.")
-    return {_OTHER_NAMES.get(key, key): value for key, value in document.items()}, notes
+    return {_OTHER_NAMES.get(key) or key: value for key, value in document.items()}, notes
 
 
 def _common(config: _Config, source: object) -> Fields:

@@ -1,0 +1,108 @@
+"""`shardwright plan`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, TypeAlias
+
+from typer import Argument, Option
+
+from shardwright import layouts
+from shardwright.cli import options
+from shardwright.cli.output import show
+from shardwright.cli.values import parse_pins, parse_values
+from shardwright.cli.workload import MODEL_HELP, with_workload_options
+from shardwright.files.display import Displayed, Section
+
+LIMITS = "Limit an axis to a value, a list (1,2,4) or a range (2-8)"
+SEARCH = "Search"
+
+Limit: TypeAlias = Annotated[str | None, Option(rich_help_panel=LIMITS, metavar="VALUES")]
+
+
+@dataclass(frozen=True)
+class _WithAnswers(Displayed):
+    found: layouts.LayoutSearch
+    answers: dict[str, str]
+
+    def to_dict(self) -> dict[str, Any]:
+        return self.found.to_dict() | ({"why": self.answers} if self.answers else {})
+
+    def sections(self) -> Sequence[Section]:
+        answers = [Section(title=f"Why not {q}?", lines=[a]) for q, a in self.answers.items()]
+        return [*self.found.sections(), *answers]
+
+
+@with_workload_options
+def plan(
+    model: Annotated[str, Argument(help=MODEL_HELP)],
+    gpu: options.Gpu,
+    gpus: options.Gpus,
+    global_batch: Annotated[str, Option(help="Sequences in a step, or a range such as 240-272.")],
+    seq_len: Annotated[int, Option(help="Tokens in a sequence.")],
+    top: Annotated[int, Option(help="How many layouts to rank.", rich_help_panel=SEARCH)] = 10,
+    exhaustive: Annotated[
+        bool, Option("--exhaustive", help="Time every layout that fits.", rich_help_panel=SEARCH)
+    ] = False,
+    threads: Annotated[
+        int | None, Option(help="One for each core if unset.", rich_help_panel=SEARCH)
+    ] = None,
+    work_cap: Annotated[
+        int | None, Option(help="Stop after timing about this many.", rich_help_panel=SEARCH)
+    ] = None,
+    why: Annotated[
+        list[str] | None,
+        Option(
+            help="Say why layouts like tp=4,pp=2 lost or were left out.", rich_help_panel=SEARCH
+        ),
+    ] = None,
+    dp: Limit = None,
+    tp: Limit = None,
+    pp: Limit = None,
+    cp: Limit = None,
+    ep: Limit = None,
+    micro_batch: Limit = None,
+    schedule: Limit = None,
+    virtual_stages: Limit = None,
+    zero_stage: Limit = None,
+    recompute: Limit = None,
+    expert_tp: Limit = None,
+    cp_mode: Limit = None,
+    shard_group: Limit = None,
+    sequence_parallel: Annotated[bool | None, Option(rich_help_panel=LIMITS)] = None,
+    out: options.Out = None,
+    as_json: options.Json = False,
+    **workload: Any,
+) -> None:
+    """Rank the ways to split a transformer's training over a cluster.
+
+    Examples:
+
+    shardwright plan llama-3.1-70b --gpu h100 --gpus 64 --global-batch 256 --seq-len 8192
+
+    shardwright plan mixtral-8x7b --gpu b200 --gpus 96 --global-batch 480-576 --seq-len 4096 --cp 1
+    """
+    axes = {"global_batch": global_batch, "dp": dp, "tp": tp, "pp": pp, "cp": cp, "ep": ep}
+    axes |= {"micro_batch": micro_batch, "schedule": schedule, "virtual_stages": virtual_stages}
+    axes |= {"zero_stage": zero_stage, "recompute": recompute, "expert_tp": expert_tp}
+    axes |= {"cp_mode": cp_mode, "shard_group": shard_group}
+    limits: dict[str, Any] = {
+        name: parse_values(f"--{name.replace('_', '-')}", text) for name, text in axes.items()
+    }
+    questions = {question: parse_pins("--why", question) for question in why or ()}
+    found = layouts.plan(
+        model,
+        gpu=gpu,
+        gpus=gpus,
+        seq_len=seq_len,
+        top=top,
+        exhaustive=exhaustive,
+        threads=threads,
+        work_cap=work_cap,
+        sequence_parallel=sequence_parallel,
+        **limits,
+        **workload,
+    )
+    answers = {question: found.why(**pins) for question, pins in questions.items()}
+    if out is not None:
+        found.save(out)
+    show(_WithAnswers(found, answers), as_json=as_json)

@@ -1,0 +1,135 @@
+"""Many layouts as columns of whole numbers, so that none needs a Python object."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields, replace
+from functools import cached_property, lru_cache
+from typing import Any, Self, get_args
+
+import numpy as np
+
+from shardwright.costs.transformer import RECOMPUTE
+from shardwright.errors import InputError
+from shardwright.kernels.arrays import Counts
+from shardwright.kernels.pipeline import SCHEDULES
+from shardwright.layouts.framework import ContextMode
+
+MAX_ROWS = 2_000_000
+
+NAMED_VALUES: dict[str, tuple[str, ...]] = {
+    "schedule": SCHEDULES,
+    "recompute": RECOMPUTE,
+    "cp_mode": get_args(ContextMode),
+}
+"""These columns hold an index into their names."""
+
+AUTO = -1
+"""In `expert_tp`, `sequence_parallel` and `shard_group`: chosen for the user."""
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Columns:
+    gpus: Counts
+    global_batch: Counts
+    seq_len: Counts
+    tp: Counts
+    pp: Counts
+    cp: Counts
+    ep: Counts
+    expert_tp: Counts
+    micro_batch: Counts
+    schedule: Counts
+    virtual_stages: Counts
+    zero_stage: Counts
+    shard_group: Counts
+    recompute: Counts
+    sequence_parallel: Counts
+    cp_mode: Counts
+    tag: Counts
+    """Says where a row came from, as rows are multiplied and dropped."""
+
+    @classmethod
+    def of(cls, **given: Any) -> Self:
+        """Numbers and arrays broadcast. A column that is left out holds 1."""
+        names = [field.name for field in fields(cls)]
+        arrays = (np.atleast_1d(np.asarray(given.get(name, 1), np.int64)) for name in names)
+        return cls(**dict(zip(names, np.broadcast_arrays(*arrays), strict=True)))
+
+    def __len__(self) -> int:
+        return len(self.gpus)
+
+    @cached_property
+    def dp(self) -> Counts:
+        return np.maximum(self.gpus // self.tp // self.pp // self.cp, 1)
+
+    @cached_property
+    def data_group(self) -> Counts:
+        """Ranks that hold the same weights."""
+        return self.dp * self.cp
+
+    @cached_property
+    def expert_data_group(self) -> Counts:
+        """Ranks that hold the same experts."""
+        return np.maximum(self.gpus // self.pp // self.ep // self.expert_tp, 1)
+
+    @cached_property
+    def micro_batches(self) -> Counts:
+        return self.global_batch // self.dp // self.micro_batch
+
+    def take(self, rows: Any) -> Self:
+        return type(self)(**{f.name: getattr(self, f.name)[rows] for f in fields(self)})
+
+    def numbered(self) -> Self:
+        return replace(self, tag=np.arange(len(self)))
+
+    def with_each(self, name: str, values: Sequence[int]) -> Self:
+        """Each row once for each of the `values` of one column."""
+        return self.with_each_of(name, np.zeros(len(self), np.int64), lambda _: values)
+
+    def with_each_of(self, name: str, key: Counts, values: Callable[[int], Sequence[int]]) -> Self:
+        """The same, where the values depend on the row's `key`."""
+        distinct, which = np.unique(key, return_inverse=True)
+        choices = [values(value) for value in distinct.tolist()]
+        sizes = np.array([len(choice) for choice in choices])
+        flat = np.concatenate([np.asarray(choice, np.int64) for choice in choices])
+        if (sizes == 1).all():
+            return replace(self, **{name: flat[which]})
+        repeats = sizes[which]
+        if (total := repeats.sum()) > MAX_ROWS:
+            raise InputError(
+                f"this search has over {total:,} settings; the limit is {MAX_ROWS:,}. "
+                "Pin or limit an axis, such as cp or micro_batch, or narrow the batch range."
+            )
+        rows = np.repeat(np.arange(len(self)), repeats)
+        first_choice = (np.cumsum(sizes) - sizes)[which] - (np.cumsum(repeats) - repeats)
+        return replace(self.take(rows), **{name: flat[first_choice[rows] + np.arange(total)]})
+
+    def row(self, index: int) -> dict[str, Any]:
+        """One layout's values, with names in place of their indices."""
+        names = [*(field.name for field in fields(self)), "dp", "data_group", "micro_batches"]
+        row: dict[str, Any] = {name: int(getattr(self, name)[index]) for name in names}
+        return row | {name: values[row[name]] for name, values in NAMED_VALUES.items()}
+
+
+def distinct_rows(*columns: Any) -> tuple[Counts, Counts]:
+    """The first row of each distinct combination, in sorted order, and which one each row has."""
+    key, size = np.zeros(len(columns[0]), np.int64), 1
+    for column in columns:
+        lowest = int(column.min())
+        span = int(column.max()) - lowest + 1
+        if size * span >= 2**62:
+            key, size = np.unique(key, return_inverse=True)[1], len(key)
+        if span > 1:
+            key, size = key * span + (column - lowest), size * span
+    _, first, which = np.unique(key, return_index=True, return_inverse=True)
+    return first, which
+
+
+@lru_cache(maxsize=4096)
+def divisors(number: int) -> tuple[int, ...]:
+    """
+    >>> divisors(12)
+    (1, 2, 3, 4, 6, 12)
+    """
+    small = [d for d in range(1, math.isqrt(number) + 1) if number % d == 0]
+    return tuple(sorted({*small, *(number // d for d in small)}))

@@ -1,0 +1,136 @@
+"""Times given layouts, any number at once."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from shardwright.kernels.arrays import Counts, Flags
+from shardwright.kernels.pipeline import Outcomes, PipelineJob
+from shardwright.layouts.columns import AUTO, Columns, distinct_rows
+from shardwright.layouts.rules import Rule, Tier, all_rules
+from shardwright.layouts.space import expert_tp_choices, with_sequence_parallel
+from shardwright.layouts.tables import build_job
+from shardwright.layouts.workload import Workload
+
+Split: TypeAlias = tuple[int, ...]
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Evaluation:
+    """Each input row has one or more variants: the ways to settle what it left open."""
+
+    variants: Columns
+    rules: list[Rule]
+    variant: Counts
+    """For each row, its best variant or, if none is valid, its first."""
+    broken_rule: Counts
+    """For each row, the first rule that it breaks, or -1."""
+    outcomes: Outcomes | None
+    outcome: Counts
+    """For each valid row, its entry in `outcomes`."""
+
+    @property
+    def valid(self) -> Flags:
+        return self.broken_rule < 0
+
+    def problem(self, row: int) -> str:
+        return self.rules[int(self.broken_rule[row])].message(self.variants.row(self.variant[row]))
+
+
+def evaluate(
+    workload: Workload,
+    layouts: Columns,
+    strictest: Tier,
+    splits: Sequence[Split | None] | None = None,
+    threads: int = 1,
+) -> Evaluation:
+    """`splits` has an entry for each row; None lets the core choose."""
+    variants = _variants(workload, layouts)
+    origin = variants.tag
+    known: dict[Split | None, int] = {None: 0}
+    split_of = np.zeros(len(variants), np.int64)
+    if splits is not None:
+        split_of = np.array([known.setdefault(split, len(known)) for split in splits])[origin]
+
+    rules = [
+        *all_rules(workload, variants, split_given=split_of > 0),
+        *_split_rules(workload, variants, list(known), split_of),
+    ]
+    broken = np.full(len(variants), -1)
+    for index, rule in enumerate(rules):
+        if rule.tier <= strictest:
+            broken[(broken < 0) & ~rule.holds] = index
+
+    outcomes, outcome = None, np.zeros(len(variants), np.int64)
+    preference: list[Any] = [np.zeros(len(variants))]
+    if len(valid := np.flatnonzero(broken < 0)):
+        job, order = job_for(workload, variants.take(valid), list(known), split_of[valid])
+        outcomes = job.evaluate(threads)
+        outcome[valid[order]] = np.arange(len(valid))
+        preference = [outcomes.peak[outcome], outcomes.step_time[outcome], ~outcomes.fits[outcome]]
+
+    best = np.arange(len(variants))
+    if len(variants) > len(layouts):
+        ranked = np.lexsort((*(key * (broken < 0) for key in preference), broken >= 0, origin))
+        best = ranked[np.searchsorted(origin, np.arange(len(layouts)))]
+    return Evaluation(
+        variants=variants,
+        rules=rules,
+        variant=best,
+        broken_rule=broken[best],
+        outcomes=outcomes,
+        outcome=outcome[best],
+    )
+
+
+def job_for(
+    workload: Workload, layouts: Columns, splits: Sequence[Split | None], split_of: Counts
+) -> tuple[PipelineJob, Counts]:
+    """The job for valid layouts, and their order in it: those that share a pipeline go together."""
+    c = layouts
+    first, group = distinct_rows(c.schedule, c.pp, c.virtual_stages, c.micro_batches, split_of)
+    order = np.argsort(group, kind="stable")
+    ends = np.cumsum(sizes := np.bincount(group))
+    given = [splits[index] for index in split_of[first]] if split_of.any() else None
+    return build_job(workload, c.take(order), c.take(first), (ends - sizes, ends), given), order
+
+
+def _variants(workload: Workload, layouts: Columns) -> Columns:
+    key = np.where(layouts.expert_tp == AUTO, -layouts.tp, layouts.expert_tp)
+    return with_sequence_parallel(workload, layouts.numbered()).with_each_of(
+        "expert_tp", key, lambda k: expert_tp_choices(workload, -k) if k < 0 else [k]
+    )
+
+
+def _split_rules(
+    workload: Workload, c: Columns, splits: Sequence[Split | None], split_of: Counts
+) -> list[Rule]:
+    layers, rules = workload.model.layers, []
+    for index, split in enumerate(splits):
+        if split is None:
+            continue
+        others = split_of != index
+        rules += [
+            Rule(
+                others | (c.pp * c.virtual_stages == len(split)),
+                f"layers_per_stage has {len(split)} entries, so pp × virtual_stages must too",
+                "pp virtual_stages",
+                "Give one entry for each stage, or leave layers_per_stage out",
+            ),
+            Rule(
+                others | (sum(split) == layers),
+                f"layers_per_stage must add up to the model's {layers} layers",
+                "",
+                f"It adds up to {sum(split)}; correct it, or leave it out",
+            ),
+            Rule(
+                others | workload.framework.rules.uneven_stages | (len(set(split)) == 1),
+                f"{workload.framework.title} needs the same number of layers in each stage",
+                "",
+                "Leave layers_per_stage out",
+                Tier.FRAMEWORK,
+            ),
+        ]
+    return rules

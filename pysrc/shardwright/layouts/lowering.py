@@ -1,0 +1,44 @@
+"""Puts names on the task graph that the core lowers a layout to."""
+
+import numpy as np
+
+from shardwright.kernels.pipeline import CATEGORIES, STREAMS, TASK_KINDS, LoweredStep
+from shardwright.timeline import MemoryChanges, Tasks, Timeline, replay
+
+_LETTERS = "FBIW"  # as in PyTorch's pipeline schedules
+
+
+def step_timeline(step: LoweredStep, ranks: int) -> Timeline:
+    devices = tuple(f"rank {rank}" for rank in range(ranks))
+    labels, rank_of_task = step.label.tolist(), (step.resource // len(STREAMS)).tolist()
+    return replay(
+        Tasks(
+            names=tuple(
+                _name(label, rank) for label, rank in zip(labels, rank_of_task, strict=True)
+            ),
+            kinds=tuple(TASK_KINDS[label[0]] for label in labels),
+            duration_s=step.duration,
+            resource=step.resource,
+            edge_src=step.edge_src,
+            edge_dst=step.edge_dst,
+            memory=MemoryChanges(
+                task=step.memory_task,
+                device=step.memory_rank,
+                category=step.memory_category,
+                bytes=step.memory_bytes,
+            ),
+            resources=tuple(f"{device} {stream}" for device in devices for stream in STREAMS),
+            resource_device=np.repeat(np.arange(ranks, dtype=np.int32), len(STREAMS)),
+            devices=devices,
+            categories=CATEGORIES,
+        )
+    )
+
+
+def _name(label: list[int], rank: int) -> str:
+    """`2F5` is stage 2's forward of micro-batch 5; `gather 2F5.3` fetches its fourth unit."""
+    kind, work, chunk, micro_batch, part = label
+    if work < 0:
+        return "gradient norm" if part == 0 else f"{TASK_KINDS[kind]} on rank {rank}"
+    name = f"{chunk}{_LETTERS[work]}{micro_batch}" + (f".{part}" if part >= 0 else "")
+    return name if kind == work else f"{TASK_KINDS[kind]} {name}"

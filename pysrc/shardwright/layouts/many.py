@@ -1,0 +1,115 @@
+"""`simulate_many`: columns of layouts in, columns of results out."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from shardwright.errors import InputError, suggestion
+from shardwright.hardware import GpuSource
+from shardwright.hardware.spec import MAX_GPUS
+from shardwright.kernels.arrays import as_indices
+from shardwright.layouts.columns import NAMED_VALUES, Columns
+from shardwright.layouts.evaluation import evaluate
+from shardwright.layouts.layout import MAX_BATCH, MAX_SEQ_LEN, schedule_name
+from shardwright.layouts.prediction import derived_figures
+from shardwright.layouts.rules import strictest_tier
+from shardwright.layouts.schedules import TRAITS
+from shardwright.layouts.search import Effort
+from shardwright.layouts.simulation import Choice
+from shardwright.layouts.workload import Options, Workload, make_workload, plain_name
+from shardwright.models.transformer import ModelSource
+
+_SIZE = ("gpus", "global_batch", "seq_len")
+_RANGES = {
+    "global_batch": (1, MAX_BATCH),
+    "micro_batch": (1, MAX_BATCH),
+    "seq_len": (1, MAX_SEQ_LEN),
+    "zero_stage": (0, 3),
+    "sequence_parallel": (0, 1),
+}
+_ROWS_AT_ONCE = 1 << 17
+
+
+def simulate_many(
+    model: ModelSource,
+    layouts: Mapping[str, ArrayLike] | None = None,
+    *,
+    gpu: GpuSource,
+    threads: int | None = None,
+    **keywords: Any,
+) -> dict[str, NDArray[Any]]:
+    """Time many layouts of one model. Each row gets the figures that `simulate` gives it.
+
+    Columns are named as `simulate`'s keywords, and come in `layouts` (a dict or a data frame), as
+    keywords, or both; a single value stands for every row. Other keywords are `simulate`'s options.
+    An invalid row has NaN figures, and the rule that it breaks in the column `error`.
+
+    >>> rows = simulate_many("gpt2", gpu="a100", gpus=8, global_batch=64, seq_len=512, tp=[1, 2, 8])
+    >>> rows["dp"][:2], rows["error"][2]
+    (array([8, 4]), "tp must divide the model's 12 attention heads")
+    """
+    options = {key: keywords.pop(key) for key in Options.__annotations__ if key in keywords}
+    workload = make_workload(model, gpu, **options)
+    columns = _columns(workload, {**({} if layouts is None else layouts), **keywords})
+    workers = Effort(threads=threads).threads or os.cpu_count() or 1
+    parts = [
+        _figures(workload, columns.take(slice(start, start + _ROWS_AT_ONCE)), workers)
+        for start in range(0, len(columns), _ROWS_AT_ONCE)
+    ]
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+
+def _figures(workload: Workload, columns: Columns, threads: int) -> dict[str, NDArray[Any]]:
+    found = evaluate(workload, columns, strictest_tier(workload), threads=threads)
+    step_time_s = peak_bytes = np.full(len(columns), np.nan)
+    if found.outcomes is not None:
+        step_time_s = np.where(found.valid, found.outcomes.step_time[found.outcome], np.nan)
+        peak_bytes = np.where(found.valid, found.outcomes.peak[found.outcome], np.nan)
+    size = {name: getattr(columns, name) for name in _SIZE}
+    texts = np.array([*(rule.text for rule in found.rules), ""], dtype=object)
+    return {
+        "dp": columns.dp * found.valid,
+        **derived_figures(workload, size, step_time_s, peak_bytes),
+        "error": texts[found.broken_rule],
+    }
+
+
+def _columns(workload: Workload, given: Mapping[str, Any]) -> Columns:
+    defaults = Choice().numbers(workload)
+    for name in given.keys() - {*_SIZE, *defaults}:
+        known = [*_SIZE, *defaults, *Options.__annotations__]
+        raise InputError(f"unknown column or option {name!r}. {suggestion(name, known)}")
+    for name in _SIZE - given.keys():
+        raise InputError(f"{name} is missing; give one value or a column.")
+
+    numbers = {name: _numbers(name, values) for name, values in given.items()}
+    lengths = {name: column.size for name, column in numbers.items() if column.ndim}
+    if len(set(lengths.values())) > 1 or 0 in lengths.values():
+        raise InputError(f"columns must have one length, above 0, but they have {lengths}.")
+    if "schedule" in numbers:
+        looped = np.array([traits.looped for traits in TRAITS])[numbers["schedule"]]
+        numbers.setdefault("virtual_stages", 1 + looped)
+    elif "virtual_stages" in numbers:
+        interleaved = NAMED_VALUES["schedule"].index("interleaved")
+        looped = numbers["virtual_stages"] > 1
+        numbers["schedule"] = np.where(looped, interleaved, defaults["schedule"])
+    return Columns.of(**{**defaults, **numbers})
+
+
+def _numbers(name: str, values: ArrayLike) -> NDArray[Any]:
+    if np.ndim(values) > 1:
+        raise InputError(f"{name} has {np.ndim(values)} axes; give one value or a column.")
+    if names := NAMED_VALUES.get(name):
+        spellings, which = np.unique(np.asarray(values, dtype=str), return_inverse=True)
+        plain = [(schedule_name if name == "schedule" else plain_name)(s) for s in spellings]
+        for unknown in set(plain) - set(names):
+            raise InputError(f"{name} has the value {unknown!r}. {suggestion(unknown, names)}")
+        return np.array([names.index(spelling) for spelling in plain], np.int64)[which]
+    column = as_indices(name, values).reshape(np.shape(values))
+    low, high = _RANGES.get(name, (1, MAX_GPUS))
+    for row in np.flatnonzero((column < low) | (column > high))[:1]:
+        raise InputError(f"{name}[{row}] is {column.flat[row]}; it must be from {low} to {high}.")
+    return column
