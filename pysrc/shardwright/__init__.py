@@ -1,7 +1,8 @@
 """Find the best way to split training over GPUs, and predict step time and memory."""
 
-from shardwright.burst import BurstPlan, load_burst_plan, plan_burst
+from shardwright.burst import BurstPlan, plan_burst
 from shardwright.errors import InputError, NothingFitsError, ShardwrightError
+from shardwright.export import Plan, load_plan
 from shardwright.hardware import Calibration, Hardware, OpTimes, load_calibration, load_hardware
 from shardwright.layouts import Layout, LayoutPlan, LayoutSearch, plan, simulate, simulate_many
 from shardwright.models.graph import GraphBuilder, LayerGraph, load_graph
@@ -11,7 +12,6 @@ from shardwright.pytorch.apply import apply_sharding
 from shardwright.sharding import (
     MemoryTimeline,
     ShardingPlan,
-    load_sharding_plan,
     memory_timeline,
     plan_sharding,
 )
@@ -39,6 +39,7 @@ __all__ = [
     "MemoryTimeline",
     "NothingFitsError",
     "OpTimes",
+    "Plan",
     "ShardingPlan",
     "ShardwrightError",
     "TaskGraph",
@@ -46,12 +47,11 @@ __all__ = [
     "Transformer",
     "apply_sharding",
     "from_torch",
-    "load_burst_plan",
     "load_calibration",
     "load_graph",
     "load_hardware",
     "load_model",
-    "load_sharding_plan",
+    "load_plan",
     "memory_timeline",
     "plan",
     "plan_burst",

@@ -4,7 +4,7 @@ import json
 import pytest
 
 from burst_checker import check_plan, random_graph
-from shardwright import Calibration, InputError, load_burst_plan, plan_burst
+from shardwright import Calibration, InputError, load_plan, plan_burst
 
 VGG = {"graph": "vgg16", "gpus": 8, "global_batch": 32}
 
@@ -66,7 +66,7 @@ def test_a_saved_plan_brings_each_rank_the_samples_it_holds(seed, tmp_path):
                 received[send["to"][0]] |= samples(send["samples"])
             assert received == {rank: holds[rank] - had[rank] for rank in holds}
 
-    loaded = load_burst_plan(tmp_path / "plan.json")
+    loaded = load_plan(tmp_path / "plan.json")
     assert loaded.layers == plan.layers
     assert loaded.lower_bound_s == pytest.approx(plan.lower_bound_s)
     assert loaded.optimal == plan.optimal
@@ -80,7 +80,7 @@ def edited(tmp_path):
         document = json.loads(path.read_text())
         change(document)
         path.write_text(json.dumps(document))
-        return load_burst_plan(path)
+        return load_plan(path)
 
     return edited
 

@@ -10,7 +10,7 @@ from shardwright import (
     GraphBuilder,
     InputError,
     NothingFitsError,
-    load_sharding_plan,
+    load_plan,
     plan_sharding,
 )
 from shardwright.files.display import GIB
@@ -79,7 +79,7 @@ def test_a_calibration_changes_the_price():
 def test_a_saved_plan_comes_back_the_same(job, tmp_path):
     plan = plan_sharding(**job)
     plan.save(tmp_path / "plan.json")
-    for again in (load_sharding_plan(tmp_path / "plan.json"), pickle.loads(pickle.dumps(plan))):
+    for again in (load_plan(tmp_path / "plan.json"), pickle.loads(pickle.dumps(plan))):
         assert again.to_dict() | {"search_s": 0} == plan.to_dict() | {"search_s": 0}
 
 
@@ -95,7 +95,7 @@ def edited(tmp_path):
         edit(messages)
         body = json.loads(path.read_text()) | {"messages": messages, "reduce_buffers": 1}
         path.write_text(json.dumps(body))
-        return load_sharding_plan(path, **changes)
+        return load_plan(path, **changes)
 
     return load
 
