@@ -38,6 +38,18 @@ Bound level_in_backward(const Problem& problem, Index at) {
         });
 }
 
+/// The level when one unit's gradient has been packed. Any other unit may share its message.
+Bound level_when_packed(const Problem& problem, Index at) {
+    return tabulate(
+        problem, problem.resident, [&](Index unit, Index mode, auto& passes, auto& own) {
+            const Bytes packed = own.gradient + own.reduce_buffer;
+            const Bytes waiting =
+                std::min(passes.held, passes.backward_entry) + (mode == regather ? 0 : own.copy);
+            const Bytes otherwise = unit < at ? waiting : own.reduced - own.merged;
+            return own.state + (unit == at ? packed : std::min(packed, otherwise));
+        });
+}
+
 /// A unit's least part in the times of any message that may hold it, split by size.
 struct Shares {
     Seconds gather = infinity, unpack = infinity, pack = infinity, reduce = infinity;
@@ -173,6 +185,9 @@ std::vector<Bound> memory_bounds(const Problem& problem) {
     std::vector<Bound> bounds{
         tabulate(problem, problem.resident,
                  [](Index, Index, auto&, auto& own) { return own.state + own.update; })};
+    const auto largest = std::ranges::max_element(
+        problem.weights, {}, [](const auto& weights) { return weights[1].reduce_buffer; });
+    bounds.push_back(level_when_packed(problem, Index(largest - problem.weights.begin())));
     // Most peaks come early in backward, so the moments are closest together there.
     for (Index back = 1; back <= problem.units(); back += 1 + back / 3) {
         bounds.push_back(level_in_backward(problem, problem.units() - back));

@@ -27,15 +27,19 @@ def test_two_real_ranks_get_one_process_gradients(tmp_path):
         assert any(message.recompute for message in plan.messages)
     plans["tied"].save(tmp_path / "plan.json")
 
-    ranks = run_on_ranks(trainees.train_on_rank, plans | {"tied": tmp_path / "plan.json"})
+    half = mixed_plan(graph_of("normed", half=True), shared=True, gpus=2, global_batch=4)
 
-    for name in plans:
+    given = plans | {"tied": tmp_path / "plan.json", "normed": half}
+    ranks = run_on_ranks(trainees.train_on_rank, given)
+
+    for name in given:
         model, inputs = trainees.seeded(name, 4)
         # Batch norm sees one rank's samples at a time.
         trainees.train(model, [{k: v.chunk(2)[r] for k, v in inputs.items()} for r in range(2)])
         expected = {key: parameter.grad for key, parameter in model.named_parameters()}
+        rtol, atol = (0.05, 0.01) if name == "normed" else (1e-3, 1e-5)  # bfloat16 has 8 bits
         for results in ranks:
-            torch.testing.assert_close(results[name][0], expected, rtol=1e-3, atol=1e-5)
+            torch.testing.assert_close(results[name][0], expected, rtol=rtol, atol=atol)
     counts = {int(v) for key, v in ranks[0]["cnn"][1].items() if "num_batches_tracked" in key}
     assert counts == {2}, "recomputation counted a batch twice"
 

@@ -22,6 +22,11 @@ def cnn(batch, stages=((64, 32, 1), (128, 32, 1), (128, 64, 2), (256, 64, 1), (2
     return nn.Sequential(*stem, *blocks, *head), {"input": torch.randn(batch, 3, 32, 32)}
 
 
+def normed(batch):
+    blocks = (nn.Sequential(nn.Conv2d(4, 4, 3), nn.BatchNorm2d(4), nn.Tanh()) for _ in range(4))
+    return nn.Sequential(*blocks), {"input": torch.randn(batch, 4, 16, 16)}
+
+
 def unet(batch):
     return zoo.UNet(3, 16, 2), {"x": torch.randn(batch, 3, 64, 64)}
 

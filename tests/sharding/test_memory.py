@@ -85,7 +85,7 @@ def trace_of_mlp(tmp_path, text):
     [
         ("", "0.5\n"),
         ("\ufeff", " 0,5\r\n\r\n"),
-        ("", '"0.5",\n'),
+        ("Memory allocated in run 7\n\n", '"0.5",\n'),
         ("My run\nStep;Allocated MiB\n", "1;0,5\n"),
     ],
 )

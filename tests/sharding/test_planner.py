@@ -135,6 +135,7 @@ def test_a_bad_edit_is_explained(edited, edit, message):
         (RESNET | {"cap_gib": float("nan")}, "cap_gib is nan"),
         (RESNET | {"optimizer": "lion"}, "optimizer is 'lion'"),
         (RESNET | {"seq_len": 128}, "is a graph, with fixed shapes"),
+        (LLAMA | {"precision": "fp32"}, "use --precision mixed"),
         (LLAMA | {"seq_len": None}, "give its sequence length"),
         (LLAMA | {"wrap": "mlp"}, "leave out wrap"),
         (LLAMA | {"input_shape": "3x8x8"}, "not both"),
@@ -143,6 +144,13 @@ def test_a_bad_edit_is_explained(edited, edit, message):
 def test_bad_settings_are_explained(job, message):
     with pytest.raises(InputError, match=message):
         plan_sharding(**job)
+
+
+def test_a_graph_with_nothing_to_train_is_refused():
+    net = GraphBuilder("flat")
+    net.flatten(net.input((4, 4)))
+    with pytest.raises(InputError, match="no trainable parameters"):
+        plan_sharding(net.build(), gpus=2, global_batch=2)
 
 
 def test_too_many_units_are_refused():

@@ -97,6 +97,8 @@ class Job:
         )
 
     def _graph_workload(self, graph: LayerGraph) -> Workload:
+        if not any(graph.needs_gradient):
+            raise InputError(f"{graph.name} has no trainable parameters, so nothing to shard.")
         training, tree = self.settings.training, ModuleTree(graph)
         spans = tree.spans(self.settings.wrap)
         check_unit_count(len(spans))

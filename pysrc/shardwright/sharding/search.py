@@ -114,11 +114,11 @@ def _point(name: str, priced: Priced, cap: int) -> Point:
 
 
 def _least_memory(job: Job, found: Found) -> str:
-    least = found.peak_bytes[0]
-    proof = "" if found.optimal else f" No plan takes less than {format_bytes(found.lower_bound)}."
+    least, bound = found.peak_bytes[0], found.lower_bound
+    verdict = "fits" if bound > job.cap_bytes else "was found"
+    doubt = f" (of the plans found; none can do with less than {format_bytes(bound)})"
     return (
-        f"No plan {'fits' if found.optimal or found.lower_bound > job.cap_bytes else 'was found'} "
-        f"under {format_bytes(job.cap_bytes)}. The least memory that would do is "
-        f"{format_bytes(least)}: pass --cap-gib {math.ceil(least / GIB * 1e3) / 1e3}.{proof} "
-        "Or use more GPUs, or a smaller batch on each."
+        f"No plan {verdict} under {format_bytes(job.cap_bytes)}. The least memory that would do is "
+        f"{format_bytes(least)}{'' if found.optimal else doubt}. Pass --cap-gib "
+        f"{math.ceil(least / GIB * 1e3) / 1e3}, or use more GPUs or a smaller batch on each."
     )

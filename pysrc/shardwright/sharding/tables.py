@@ -37,7 +37,7 @@ def build_tables(workload: Workload, costs: Costs | None) -> Tables:
         weights[..., -1] = training.update.streamed * np.asarray(sizes.reduced) / memory_rate
         _fill_transfers(transfers, sizes, workload, costs)
     return Tables(
-        passes=np.array([(unit.plain, unit.passes(1)) for unit in units]),
+        passes=np.array([(unit.plain, unit.passes(1)) for unit in units], float),
         weights=weights,
         transfers=transfers,
         # The root's parameters are in use from the first layer to the last.

@@ -1,7 +1,9 @@
 """Sets a memory timeline against one that was measured."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import dropwhile
 
 import numpy as np
 
@@ -68,11 +70,12 @@ def _is_hooked(sample: Sample, tree: ModuleTree) -> bool:
 def _read_trace(path: PathLike) -> list[float]:
     """MiB, one reading a line, or a table with the column `allocated_mib`."""
     text = read_text(path)
-    if "allocated" in text.lower():
+    if re.search(r"allocated[\s_-]+mib", text, re.IGNORECASE):
         table = read_table(path, ["allocated_mib"])
         cells = dict(zip(table.lines, (row["allocated_mib"] for row in table.rows), strict=True))
     else:
-        cells = dict(enumerate((line.strip(' \t";,') for line in text.splitlines()), 1))
+        lines = enumerate((line.strip(' \t";,') for line in text.splitlines()), 1)
+        cells = dict(dropwhile(lambda entry: not entry[1][:1].isdigit(), lines))  # any title
     decimal_comma = uses_decimal_comma(cells.values())
     readings = []
     for line, cell in cells.items():
