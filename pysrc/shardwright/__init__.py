@@ -1,6 +1,8 @@
 """Find the best way to split training over GPUs, and predict step time and memory."""
 
 from shardwright.burst import BurstPlan, plan_burst
+from shardwright.calibration.calibrating import calibrate
+from shardwright.calibration.validation import validate
 from shardwright.errors import InputError, NothingFitsError, ShardwrightError
 from shardwright.export import Plan, load_plan
 from shardwright.hardware import Calibration, Hardware, OpTimes, load_calibration, load_hardware
@@ -46,6 +48,7 @@ __all__ = [
     "Timeline",
     "Transformer",
     "apply_sharding",
+    "calibrate",
     "from_torch",
     "load_calibration",
     "load_graph",
@@ -59,4 +62,5 @@ __all__ = [
     "profile_layers",
     "simulate",
     "simulate_many",
+    "validate",
 ]

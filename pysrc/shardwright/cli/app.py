@@ -13,12 +13,15 @@ from shardwright.cli.plan import plan
 from shardwright.cli.profile import profile
 from shardwright.cli.shard import shard
 from shardwright.cli.simulate import simulate
+from shardwright.cli.validate import calibrate, validate
 from shardwright.errors import InputError, ShardwrightError
 from shardwright.version import VERSION
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(plan)
 app.command()(simulate)
+app.command()(validate)
+app.command()(calibrate)
 app.command()(burst)
 app.command()(profile)
 app.command()(shard)

@@ -75,11 +75,10 @@ def plan(
 ) -> None:
     """Rank the ways to split a transformer's training over a cluster.
 
+    \b
     Examples:
-
-    shardwright plan llama-3.1-70b --gpu h100 --gpus 64 --global-batch 256 --seq-len 8192
-
-    shardwright plan mixtral-8x7b --gpu b200 --gpus 96 --global-batch 480-576 --seq-len 4096 --cp 1
+      shardwright plan llama-3.1-70b --gpu h100 --gpus 64 --global-batch 256 --seq-len 8192
+      shardwright plan mixtral-8x7b --gpu b200 --gpus 96 --global-batch 480-576 --seq-len 4096
     """
     axes = {"global_batch": global_batch, "dp": dp, "tp": tp, "pp": pp, "cp": cp, "ep": ep}
     axes |= {"micro_batch": micro_batch, "schedule": schedule, "virtual_stages": virtual_stages}

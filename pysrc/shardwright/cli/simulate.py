@@ -43,11 +43,10 @@ def simulate(
 ) -> None:
     """Predict the step time and memory of one layout.
 
+    \b
     Examples:
-
-    shardwright simulate llama-3.1-8b --gpu h100 --gpus 8 --global-batch 64 --seq-len 4096 --tp 2
-
-    shardwright simulate plan.json --recompute full
+      shardwright simulate llama-3.1-8b --gpu h100 --gpus 8 --global-batch 64 --seq-len 4096 --tp 2
+      shardwright simulate plan.json --recompute full
     """
     split: Any = parse_values("--layers-per-stage", layers_per_stage)
     plan = layouts.simulate(

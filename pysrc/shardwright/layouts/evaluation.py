@@ -22,6 +22,9 @@ class Evaluation:
     """Each input row has one or more variants: the ways to settle what it left open."""
 
     variants: Columns
+    splits: list[Split | None]
+    split_of: Counts
+    """For each variant, its entry in `splits`."""
     rules: list[Rule]
     variant: Counts
     """For each row, its best variant or, if none is valid, its first."""
@@ -77,6 +80,8 @@ def evaluate(
         best = ranked[np.searchsorted(origin, np.arange(len(layouts)))]
     return Evaluation(
         variants=variants,
+        splits=list(known),
+        split_of=split_of,
         rules=rules,
         variant=best,
         broken_rule=broken[best],

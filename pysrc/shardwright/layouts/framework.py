@@ -98,6 +98,7 @@ class Constants(Checked):
     loss_traffic_bytes: NotNegative
     logit_bytes: NotNegative
     activation_scale: Positive
+    eager_activations: Positive
     allocator_slack: NotNegative
     reserve_gib: NotNegative
     time_error: NotNegative

@@ -148,11 +148,12 @@ def _unit_fields(workload: Workload, c: Columns, setting: BlockSetting, unit: Un
         return forward | {"working": unit.inference_bytes}
     # Backward starts two kernels for each in forward, and the same number of collectives.
     redone_s = (kernels_s + collectives_s) * unit.redone_launches / unit.launches
+    unfused = 1 if workload.recipe.compiled else constants.eager_activations
     return forward | {
         "input_gradient": unit.input_gradient_s,
         "weight_gradient": unit.weight_gradient_s,
         "host_backward": 2 * kernels_s + collectives_s + redone_s,
-        "activations": unit.saved_bytes * constants.activation_scale,
+        "activations": unit.saved_bytes * constants.activation_scale * unfused,
         "logits": unit.logit_bytes,
         "deferred": unit.deferred_bytes,
         "working": unit.working_bytes,

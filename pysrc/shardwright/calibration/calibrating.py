@@ -1,0 +1,204 @@
+"""`calibrate`: fits the built-in constants to a user's own measurements."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from itertools import compress
+from typing import Any
+
+import numpy as np
+
+from shardwright.calibration.batches import Predictions, Predictor
+from shardwright.calibration.fitting import error_range, fit_factors, folds
+from shardwright.calibration.links import fit_links, held_out_error
+from shardwright.calibration.nccl_tests import read_nccl_tests
+from shardwright.calibration.runs import Run, read_runs
+from shardwright.calibration.scores import Error, measured, memory_log_errors, outcomes
+from shardwright.errors import InputError
+from shardwright.files.display import Displayed, Section
+from shardwright.files.text import PathLike
+from shardwright.hardware import Calibration, Fit, GpuSource, load_calibration, load_hardware
+from shardwright.kernels.arrays import Floats
+from shardwright.layouts.framework import FrameworkSource
+
+# How much each constant differs between software stacks, as the spread of its logarithm.
+TIME_SPREADS = {
+    "gemm": 0.12,
+    "attention": 0.3,
+    "memory": 0.3,
+    "nvlink": 0.3,
+    "network": 0.6,
+    "host": 0.6,
+    "step_overhead": 0.8,
+    "overlap_cost": 0.8,
+}
+MEMORY_SPREADS = {"activations": 0.15, "allocator_slack": 0.7}
+
+RUNS_FOR_A_RANGE = 9
+"""With fewer, even the worst held-out error does not cover nine in ten new runs."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class FitReport:
+    fit: Fit
+    before: Error | None
+    held_out: Error | None
+    """Each run predicted by a fit that did not see it."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Calibrated(Displayed):
+    calibration: Calibration
+    """What every planner takes as `calibration`."""
+    reports: tuple[FitReport, ...]
+    link_error: float | None
+    """The mean held-out error on the timed collectives."""
+    notes: tuple[str, ...]
+
+    def save(self, path: PathLike) -> None:
+        self.calibration.save(path)
+
+    def to_dict(self) -> dict[str, Any]:
+        fits = [asdict(report) | {"fit": report.fit.model_dump()} for report in self.reports]
+        links = {"hardware": self.calibration.hardware, "link_error": self.link_error}
+        return {"fits": fits, **links, "notes": list(self.notes)}
+
+    def sections(self) -> Sequence[Section]:
+        sections = [_report_section(report) for report in self.reports]
+        if hardware := self.calibration.hardware:
+            lines = [", ".join(f"{name} {value:.3g}" for name, value in hardware.items())]
+            if self.link_error is not None:
+                lines.append(f"Cross-validated mean error: {self.link_error:.1%}")
+            sections.append(Section(title="Links", lines=lines))
+        return sections + [Section(title="Notes", lines=self.notes)] * bool(self.notes)
+
+
+def calibrate(
+    runs: PathLike | None = None,
+    *,
+    nccl_tests: Iterable[PathLike] = (),
+    gpu: GpuSource | None = None,
+    framework: FrameworkSource | None = None,
+    calibration: Calibration | PathLike | None = None,
+) -> Calibrated:
+    """Fit to a CSV of measured runs, to nccl-tests output, or to both.
+
+    `gpu` and `framework` replace what the rows say. The link and op times of an earlier
+    `calibration` are kept, and the runs are fitted on top of them.
+    """
+    start = load_calibration(calibration).replace(fits=())
+    samples = [sample for path in nccl_tests for sample in read_nccl_tests(path)]
+    if runs is None and not samples:
+        raise InputError("there is nothing to fit; give a CSV of runs, or nccl-tests output.")
+
+    link_error = None
+    if samples:
+        hardware = load_hardware(gpu or _only_gpu(runs, start))
+        start = start.replace(hardware=start.hardware | fit_links(samples, hardware))
+        link_error = held_out_error(samples, hardware)
+    reports, notes = ((), ()) if runs is None else _fit_table(runs, start, framework, gpu)
+    return Calibrated(
+        calibration=start.replace(fits=[report.fit for report in reports]),
+        reports=reports,
+        link_error=link_error,
+        notes=notes,
+    )
+
+
+def _fit_group(runs: Sequence[Run]) -> FitReport:
+    """The runs share a framework and a GPU."""
+    times = measured(runs, "step_time_s")
+    timed = [run for run, time_s in zip(runs, times, strict=True) if np.isfinite(time_s)]
+    times = times[np.isfinite(times)]
+
+    held_out = np.full(len(timed), np.nan)
+    for hidden in folds(len(timed)) if len(timed) > 1 else ():
+        factors = fit_time_factors(list(compress(timed, ~hidden)))
+        held_out[hidden] = predict_times(list(compress(timed, hidden)), factors)
+
+    fit = _as_fit(
+        runs, fit_time_factors(timed) | _fit(runs, MEMORY_SPREADS, memory_log_errors(runs))
+    )
+    if len(timed) >= RUNS_FOR_A_RANGE:
+        fit = fit.replace(error=error_range(np.log(held_out / times)))
+    return FitReport(
+        fit=fit,
+        before=Error.between(Predictor(timed).predict().step_time_s, times),
+        held_out=Error.between(held_out, times),
+    )
+
+
+def fit_time_factors(runs: Sequence[Run]) -> dict[str, float]:
+    times = measured(runs, "step_time_s")
+    return _fit(runs, TIME_SPREADS, lambda found: np.log(found.step_time_s / times)) if runs else {}
+
+
+def predict_times(runs: Sequence[Run], factors: Mapping[str, float]) -> Floats:
+    fit = _as_fit(runs, factors)
+    return Predictor(runs).predict(lambda workload: workload.replace(fit=fit)).step_time_s
+
+
+def _as_fit(runs: Sequence[Run], factors: Mapping[str, float]) -> Fit:
+    workload = runs[0].workload
+    names = {"framework": workload.framework.name, "gpu": workload.hardware.name}
+    return Fit.parse(names | {"runs": len(runs), "factors": factors}, "the fit")
+
+
+def _fit(
+    runs: Sequence[Run], spreads: Mapping[str, float], log_errors: Callable[[Predictions], Floats]
+) -> dict[str, float]:
+    predictor = Predictor(runs)
+
+    def errors_under(factors: dict[str, float]) -> Floats:
+        fit = _as_fit(runs, factors)
+        return log_errors(predictor.predict(lambda workload: workload.replace(fit=fit)))
+
+    return {name: round(value, 4) for name, value in fit_factors(errors_under, spreads).items()}
+
+
+def _fit_table(
+    path: PathLike, start: Calibration, framework: FrameworkSource | None, gpu: GpuSource | None
+) -> tuple[tuple[FitReport, ...], tuple[str, ...]]:
+    read = read_runs(path, start, framework, gpu)
+    errors = Predictor(read.runs).errors
+    columns = ("step_time_s", "peak_mem_alloc_gib", "peak_mem_reserved_gib")
+    usable = np.isfinite([measured(read.runs, column) for column in columns]).any(axis=0)
+    usable |= outcomes(read.runs)[1]
+    groups: dict[tuple[str, str], list[Run]] = {}
+    for run, error, has_measurement in zip(read.runs, errors, usable, strict=True):
+        if isinstance(run, Run) and has_measurement and not error:
+            key = (run.workload.framework.name, run.workload.hardware.name)
+            groups.setdefault(key, []).append(run)
+
+    problems = [
+        f"line {n}: {text}" for n, text in zip(read.table.lines, errors, strict=True) if text
+    ]
+    skipped = [f"{len(problems):,} rows were left out, such as {text}" for text in problems[:1]]
+    if not groups:
+        raise InputError(
+            f"{path} has no run to fit: each needs a step_time_s, a peak memory or the status "
+            f"OOM, and must not have clean 0. {''.join(skipped)}".strip()
+        )
+    return tuple(_fit_group(runs) for runs in groups.values()), (*skipped, *read.notes)
+
+
+def _only_gpu(path: PathLike | None, start: Calibration) -> GpuSource:
+    runs = () if path is None else read_runs(path, start).runs
+    gpus = {r.workload.hardware.name: r.workload.hardware for r in runs if isinstance(r, Run)}
+    if len(gpus) != 1:
+        raise InputError("nccl-tests output is fitted for one kind of GPU; name it with gpu.")
+    return next(iter(gpus.values()))
+
+
+def _report_section(report: FitReport) -> Section:
+    fit = report.fit
+    errors = {"built-in constants": report.before, "calibrated, cross-validated": report.held_out}
+    return Section(
+        title=f"{fit.framework} on {fit.gpu}: {fit.runs:,} runs",
+        columns=["Step-time error", "mean", "median", "bias"],
+        rows=[
+            [name, f"{e.mean:.1%}", f"{e.median:.1%}", f"{e.bias:+.1%}"]
+            for name, e in errors.items()
+            if e
+        ],
+        lines=["Factors: " + ", ".join(f"{k} {v:.2f}" for k, v in fit.factors.items())],
+    )

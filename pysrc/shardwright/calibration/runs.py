@@ -1,0 +1,275 @@
+"""Reads a CSV of training runs into workloads and layouts."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from shardwright.errors import InputError
+from shardwright.files.checked import Checked, Count, CountOrZero, NotNegative, Positive
+from shardwright.files.tables import Table, read_table
+from shardwright.files.text import PathLike
+from shardwright.hardware import GPUS, Calibration, GpuSource, Hardware, load_hardware
+from shardwright.layouts.framework import FrameworkSource, built_in_profile
+from shardwright.layouts.layout import Batch, Degree, SeqLen
+from shardwright.layouts.simulation import Choice
+from shardwright.layouts.workload import Workload, make_workload
+from shardwright.models.transformer import Transformer
+
+REQUIRED_COLUMNS = ("layers", "hidden", "heads", "vocab", "seq_len", "gpu", "gpus")
+MAX_RUNS = 100_000
+
+_NO_VALUE = {"", "-", "na", "n/a", "#n/a", "nan", "null"}
+_TEXT_COLUMNS = {"framework", "model", "gpu", "attention", "precision", "status", "schedule"}
+_TEXT_COLUMNS |= {"recompute", "cp_mode", "loss", "optimizer", "gradient_precision"}
+_TEXT_COLUMNS |= {"fsdp_mixed_precision"}
+_GPT_POSITIONS = 2048
+
+Upper = BeforeValidator(str.upper)
+
+
+class _Shape(Checked):
+    model: str = "model"
+    layers: Count
+    hidden: Count
+    heads: Count
+    vocab: Count
+    ffn: Count | None = None
+    kv_heads: Count | None = None
+    head_dim: Count | None = None
+    tied_embeddings: bool = False
+    gated_mlp: bool = True
+    attention: str = "flash"
+    experts: CountOrZero = 0
+    top_k: CountOrZero = 0
+    moe_ffn: CountOrZero = 0
+    shared_ffn: CountOrZero = 0
+    dense_layers: Annotated[int, Field(ge=0, le=1 << 16)] = 0
+    q_lora_rank: CountOrZero = 0
+    kv_lora_rank: CountOrZero = 0
+    rope_head_dim: CountOrZero = 0
+
+
+class _Setup(Checked):
+    framework: str = ""
+    gpu: str
+    gpu_mem_gb: Positive | None = None
+    gpus_per_node: Count | None = None
+    node_network_gbps: NotNegative | None = None
+    precision: str = "bf16"
+    loss: str | None = None
+    optimizer: str | None = None
+    gradient_precision: str | None = None
+    fsdp_mixed_precision: Annotated[str, Upper] = ""
+    compile: bool | None = None
+    async_tp: bool | None = None
+
+
+class _Size(Checked):
+    gpus: Degree
+    seq_len: SeqLen
+    global_batch: Batch | None = None
+    grad_accum: Batch | None = None
+
+
+class Measured(Checked):
+    status: Annotated[Literal["OK", "OOM"], Upper] | None = None
+    clean: bool = True
+    step_time_s: Positive | None = None
+    tokens_per_s_per_gpu: Positive | None = None
+    peak_mem_alloc_gib: Positive | None = None
+    peak_mem_reserved_gib: Positive | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run:
+    workload: Workload
+    """Runs with the same model, cluster and software share this object."""
+    numbers: dict[str, int]
+    """Its row of `Columns`."""
+    split: tuple[int, ...] | None
+    measured: Measured
+
+
+@dataclass(frozen=True, kw_only=True)
+class Runs:
+    table: Table
+    runs: tuple[Run | str, ...]
+    """For each row, its run or why it could not be read."""
+    notes: tuple[str, ...]
+
+
+def read_runs(
+    path: PathLike,
+    calibration: Calibration,
+    framework: FrameworkSource | None = None,
+    gpu: GpuSource | None = None,
+) -> Runs:
+    """`framework` and `gpu` replace what the rows say."""
+    table = read_table(path, REQUIRED_COLUMNS)
+    if not 1 <= len(table.rows) <= MAX_RUNS:
+        raise InputError(f"{path} has {len(table.rows):,} runs; give from 1 to {MAX_RUNS:,}.")
+    reader = _Reader(table, calibration, framework, None if gpu is None else load_hardware(gpu))
+    runs: list[Run | str] = []
+    for row in table.rows:
+        try:
+            runs.append(reader.read(row))
+        except InputError as error:
+            runs.append(" ".join(str(error).splitlines()))
+    return Runs(table=table, runs=tuple(runs), notes=reader.notes())
+
+
+class _Reader:
+    def __init__(
+        self,
+        table: Table,
+        calibration: Calibration,
+        framework: FrameworkSource | None,
+        gpu: Hardware | None,
+    ) -> None:
+        self._table, self._calibration = table, calibration
+        self._framework, self._gpu = framework, gpu
+        self._workloads: dict[tuple[_Shape, _Setup], Workload] = {}
+        self._empty: Counter[str] = Counter()
+
+    def read(self, row: dict[str, str]) -> Run:
+        key = (_Shape(**self._cells(row, _Shape)), _Setup(**self._cells(row, _Setup)))
+        if key not in self._workloads:
+            self._workloads[key] = self._workload(*key)
+        workload = self._workloads[key]
+        choice, size = Choice(**self._cells(row, Choice)), _Size(**self._cells(row, _Size))
+        numbers = choice.numbers(workload) | _batch_numbers(choice, size)
+
+        measured = Measured(**self._cells(row, Measured))
+        if measured.step_time_s is None and measured.tokens_per_s_per_gpu is not None:
+            tokens = numbers["global_batch"] * size.seq_len / size.gpus
+            measured = measured.replace(step_time_s=tokens / measured.tokens_per_s_per_gpu)
+
+        assumed = ["micro_batch", "zero_stage", "recompute", "precision", "ffn", "kv_heads"]
+        assumed += ["node_network_gbps"] * (size.gpus > workload.hardware.domain_size)
+        self._empty.update(name for name in assumed if row.get(name, "").lower() in _NO_VALUE)
+        return Run(
+            workload=workload, numbers=numbers, split=choice.layers_per_stage, measured=measured
+        )
+
+    def notes(self) -> tuple[str, ...]:
+        notes = dict.fromkeys(note for w in self._workloads.values() for note in w.notes)
+        counts = ", ".join(f"{name} ({rows:,})" for name, rows in self._empty.items())
+        return (*notes, *[f"Empty cells took their defaults: {counts}."] * bool(counts))
+
+    def _cells(self, row: dict[str, str], model: type[Checked]) -> dict[str, Any]:
+        texts = {name: row.get(name, "") for name in model.model_fields}
+        return {
+            name: self._value(name, text)
+            for name, text in texts.items()
+            if text.lower() not in _NO_VALUE
+        }
+
+    def _value(self, name: str, text: str) -> Any:
+        if name in _TEXT_COLUMNS or text.lower() in ("true", "false", "yes", "no"):
+            return text
+        if name == "layers_per_stage":
+            return re.findall(r"[^\s,;|\[\]]+", text)
+        try:
+            return self._table.number(text)
+        except InputError as error:
+            raise InputError(f"{name}: {error}.") from None
+
+    def _workload(self, shape: _Shape, setup: _Setup) -> Workload:
+        unfused = shape.attention.lower() == "unfused"
+        framework = self._framework or setup.framework
+        # Megatron-LM stored the score matrix until it took up flash attention in 2023.
+        if self._framework is None and unfused and built_in_profile(setup.framework) == "megatron":
+            framework = "megatron-legacy"
+        hardware = self._gpu or _hardware(setup)
+        per_node = setup.gpus_per_node or hardware.gpus_per_node
+        pure = setup.fsdp_mixed_precision == "PURE"
+        return make_workload(
+            _transformer(shape),
+            hardware,
+            framework=framework,
+            calibration=self._calibration,
+            gpus_per_node=per_node,
+            network_gbps=setup.node_network_gbps / per_node if setup.node_network_gbps else None,
+            precision=_precision(setup.precision),
+            attention="unfused" if unfused else "flash",
+            loss=setup.loss,
+            optimizer=setup.optimizer,
+            gradient_precision=setup.gradient_precision or ("bf16" if pure else None),
+            compiled=setup.compile,
+            tp_overlap=setup.async_tp,
+            headroom=0,
+        )
+
+
+def _batch_numbers(choice: Choice, size: _Size) -> dict[str, int]:
+    model_parallel = choice.tp * choice.pp * choice.cp
+    if choice.dp is not None and choice.dp * model_parallel != size.gpus:
+        raise InputError(
+            f"dp × tp × pp × cp must equal gpus ({size.gpus}), but it is "
+            f"{choice.dp * model_parallel}. Correct one of them."
+        )
+    dp = max(size.gpus // model_parallel, 1)
+    if size.global_batch is None and size.grad_accum is None:
+        raise InputError("global_batch and grad_accum are both empty; give one of them.")
+    global_batch = size.global_batch or dp * choice.micro_batch * (size.grad_accum or 1)
+    numbers = {"gpus": size.gpus, "seq_len": size.seq_len, "global_batch": global_batch}
+    if size.grad_accum and "micro_batch" not in choice.model_fields_set:
+        numbers["micro_batch"] = max(global_batch // (dp * size.grad_accum), 1)
+    return numbers
+
+
+def _transformer(shape: _Shape) -> Transformer:
+    """The columns give sizes; a gated MLP implies the rest of Llama, and a plain one of GPT."""
+    attention = re.fullmatch(r"unfused|mla|flash(?:\+sliding(\d{1,9}))?", shape.attention.lower())
+    if attention is None:
+        raise InputError(
+            f"attention is {shape.attention!r}; use flash, unfused, mla or flash+sliding128."
+        )
+    head_dim = shape.head_dim or max(shape.hidden // shape.heads, 1)
+    fields: dict[str, Any] = {"dropout": attention[0] == "unfused"}
+    if not shape.gated_mlp:
+        fields |= {"qkv_bias": True, "attention_out_bias": True, "mlp_bias": True}
+        fields |= {"norm": "layer", "learned_positions": _GPT_POSITIONS}
+    if attention[1]:
+        fields |= {"sliding_window": int(attention[1]), "sliding_pattern": (True, False)}
+    if attention[0] == "mla":
+        latents = shape.model_dump(include={"q_lora_rank", "kv_lora_rank", "rope_head_dim"})
+        fields["latent_attention"] = latents | {"value_head_dim": head_dim}
+    if shape.experts:
+        fields["experts"] = {
+            "count": shape.experts,
+            "top_k": shape.top_k,
+            "ffn": shape.moe_ffn or shape.ffn,
+            "shared_ffn": shape.shared_ffn,
+            "dense_layers": range(shape.dense_layers),
+        }
+    return Transformer(
+        name=shape.model,
+        ffn=shape.ffn or 4 * shape.hidden,
+        kv_heads=shape.kv_heads or shape.heads,
+        head_dim=head_dim,
+        **shape.model_dump(
+            include={"layers", "hidden", "heads", "vocab", "tied_embeddings", "gated_mlp"}
+        ),
+        **fields,
+    )
+
+
+def _hardware(setup: _Setup) -> Hardware:
+    hardware, size = load_hardware(setup.gpu), setup.gpu_mem_gb
+    if size is None or abs(size / hardware.memory_gib - 1) < 0.1:
+        return hardware
+    if variant := GPUS.find(f"{hardware.name}-{size:g}gb"):
+        return load_hardware(variant)
+    return hardware.replace(memory_gib=size)
+
+
+def _precision(text: str) -> str:
+    """Every scaling recipe (mxfp8, fp8-cs, nvfp4) is priced by its width."""
+    width = re.search(
+        r"fp[48]|[bf][fp]16", text.lower().replace("float", "fp").replace("bfp", "bf")
+    )
+    return width[0] if width else text

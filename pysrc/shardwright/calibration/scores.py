@@ -1,0 +1,148 @@
+"""How far predictions are from measurements."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from shardwright.calibration.batches import Predictions
+from shardwright.calibration.runs import Measured, Run
+from shardwright.kernels.arrays import Flags, Floats
+
+_OOM_MARGIN = 0.05
+
+GROUP_SIZE = 5
+NEAR_LIMIT = 0.25
+"""A run is near the limit if it is predicted to need the GPU's memory, give or take this share."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Error:
+    """Shares of the measured value. A positive bias means predictions are too high."""
+
+    runs: int
+    mean: float
+    median: float
+    bias: float
+
+    @classmethod
+    def between(cls, predicted: Floats, measured: Floats) -> Self | None:
+        signed = predicted / measured - 1
+        if not len(signed := signed[np.isfinite(signed)]):
+            return None
+        mean, median = np.abs(signed).mean(), np.median(np.abs(signed))
+        return cls(
+            runs=len(signed), mean=float(mean), median=float(median), bias=float(signed.mean())
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Regret:
+    """How much slower the layout with the best prediction ran than the best of its group."""
+
+    groups: int
+    mean: float
+    median: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Verdicts:
+    """Runs by what was predicted and what happened."""
+
+    fit_and_ran: int
+    fit_but_oom: int
+    too_big_but_ran: int
+    too_big_and_oom: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scores:
+    step_time: Error | None
+    allocated: Error | None
+    reserved: Error | None
+    regret: Regret | None
+    verdicts: Verdicts | None
+    verdicts_near_limit: Verdicts | None
+
+
+def measured(runs: Sequence[Run | str], field: str) -> Floats:
+    """One measured column, with NaN for all but clean runs that finished."""
+    values = [
+        getattr(run.measured, field)
+        if isinstance(run, Run) and run.measured.clean and run.measured.status != "OOM"
+        else None
+        for run in runs
+    ]
+    return np.array(values, np.float64)
+
+
+def outcomes(runs: Sequence[Run | str]) -> tuple[Flags, Flags]:
+    """Which clean runs are known to have finished, and which runs ran out of memory."""
+    facts = [run.measured if isinstance(run, Run) else Measured() for run in runs]
+    oom = np.array([fact.status == "OOM" for fact in facts])
+    ran = np.array([fact.clean and bool(fact.status or fact.step_time_s) for fact in facts])
+    return ran & ~oom, oom
+
+
+def memory_log_errors(runs: Sequence[Run]) -> Callable[[Predictions], Floats]:
+    """Errors against measured peaks, and how far on the wrong side of the limit each run is."""
+    peaks = np.array([measured(runs, f"peak_mem_{kind}_gib") for kind in ("alloc", "reserved")])
+    capacity = np.array([run.workload.hardware.memory_gib for run in runs])
+    ran, oom = outcomes(runs)
+
+    def log_errors(found: Predictions) -> Floats:
+        errors = np.log(np.array([found.allocated_gib, found.reserved_gib]) / peaks)
+        excess = np.log1p(-found.free_gib / capacity)
+        # A launch that dies costs more than a layout passed over, so OOM runs get a margin.
+        wrong_side = np.maximum(excess, 0)[ran], np.minimum(excess - _OOM_MARGIN, 0)[oom]
+        return np.concatenate([errors[np.isfinite(peaks)], *wrong_side])
+
+    return log_errors
+
+
+def score(runs: Sequence[Run | str], predicted: Predictions) -> Scores:
+    times = measured(runs, "step_time_s")
+    known = [run if isinstance(run, Run) else None for run in runs]
+    ran, oom = outcomes(runs)
+    judged = (oom | ran) & np.isfinite(predicted.free_gib)
+    capacity = np.array([run.workload.hardware.memory_gib if run else 0 for run in known])
+    near = np.abs(predicted.free_gib) < NEAR_LIMIT * capacity
+    return Scores(
+        step_time=Error.between(predicted.step_time_s, times),
+        allocated=Error.between(predicted.allocated_gib, measured(runs, "peak_mem_alloc_gib")),
+        reserved=Error.between(predicted.reserved_gib, measured(runs, "peak_mem_reserved_gib")),
+        regret=_regret(known, predicted.step_time_s, times),
+        verdicts=_verdicts(predicted.fits[judged], oom[judged]),
+        verdicts_near_limit=_verdicts(predicted.fits[judged & near], oom[judged & near]),
+    )
+
+
+def _regret(runs: Sequence[Run | None], predicted: Floats, times: Floats) -> Regret | None:
+    groups: dict[tuple[object, ...], list[int]] = {}
+    for row, run in enumerate(runs):
+        if run and np.isfinite(predicted[row] + times[row]):
+            model, hardware = run.workload.model, run.workload.hardware
+            size = (run.numbers[name] for name in ("gpus", "seq_len", "global_batch"))
+            key = (model.name, model.layers, model.hidden, hardware.name, *size)
+            groups.setdefault(key, []).append(row)
+    slowdowns = [
+        times[rows][predicted[rows].argmin()] / times[rows].min() - 1
+        for rows in groups.values()
+        if len(rows) >= GROUP_SIZE
+    ]
+    if not slowdowns:
+        return None
+    mean, median = float(np.mean(slowdowns)), float(np.median(slowdowns))
+    return Regret(groups=len(slowdowns), mean=mean, median=median)
+
+
+def _verdicts(fits: Flags, oom: Flags) -> Verdicts | None:
+    if not len(fits):
+        return None
+    return Verdicts(
+        fit_and_ran=int((fits & ~oom).sum()),
+        fit_but_oom=int((fits & oom).sum()),
+        too_big_but_ran=int((~fits & ~oom).sum()),
+        too_big_and_oom=int((~fits & oom).sum()),
+    )

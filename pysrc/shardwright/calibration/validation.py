@@ -1,0 +1,131 @@
+"""`validate`: predictions for a table of runs, against what was measured."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from shardwright.calibration.batches import Predictions, Predictor
+from shardwright.calibration.runs import read_runs
+from shardwright.calibration.scores import Scores, score
+from shardwright.files.display import Displayed, Section
+from shardwright.files.tables import write_table
+from shardwright.files.text import PathLike
+from shardwright.hardware import Calibration, GpuSource, load_calibration
+from shardwright.layouts.framework import FrameworkSource
+
+_PREDICTED = (
+    "predicted_step_time_s",
+    "predicted_peak_alloc_gib",
+    "predicted_peak_reserved_gib",
+    "predicted_fits",
+    "error",
+    "predicted_step_time_low_s",
+    "predicted_step_time_high_s",
+)
+_MOST_PROBLEMS_SHOWN = 5
+
+
+@dataclass(frozen=True, kw_only=True)
+class Validation(Displayed):
+    rows: tuple[dict[str, Any], ...]
+    """Every row of the input, in order, with the predicted columns and `error` added."""
+    scores: Scores
+    """Over the rows that have measurements and are not marked as unclean."""
+    problems: dict[int, str]
+    """Why a row could not be predicted, by its line in the file."""
+    notes: tuple[str, ...]
+
+    def save(self, path: PathLike) -> None:
+        write_table(path, list(self.rows[0]), (row.values() for row in self.rows))
+
+    def to_dict(self) -> dict[str, Any]:
+        counts = {"rows": len(self.rows), "predicted": len(self.rows) - len(self.problems)}
+        problems = [{"line": line, "error": text} for line, text in self.problems.items()]
+        return counts | asdict(self.scores) | {"problems": problems, "notes": list(self.notes)}
+
+    def sections(self) -> Sequence[Section]:
+        problems = [f"Line {line}: {text}" for line, text in self.problems.items()]
+        return [
+            Section(
+                title=f"Predicted {len(self.rows) - len(problems):,} of {len(self.rows):,} runs",
+                lines=problems[:_MOST_PROBLEMS_SHOWN],
+            ),
+            *_score_sections(self.scores),
+            *[Section(title="Notes", lines=self.notes)] * bool(self.notes),
+        ]
+
+
+def validate(
+    runs: PathLike,
+    *,
+    calibration: Calibration | PathLike | None = None,
+    framework: FrameworkSource | None = None,
+    gpu: GpuSource | None = None,
+) -> Validation:
+    """Predict each row of a runs CSV, and score the predictions where it has measurements.
+
+    `framework` and `gpu` replace what the rows say.
+    """
+    read = read_runs(runs, load_calibration(calibration), framework, gpu)
+    predictor = Predictor(read.runs)
+    predicted, errors = predictor.predict(), predictor.errors
+    return Validation(
+        rows=tuple(
+            row | _predicted_cells(predicted, index, errors[index])
+            for index, row in enumerate(read.table.rows)
+        ),
+        scores=score(read.runs, predicted),
+        problems={line: text for line, text in zip(read.table.lines, errors, strict=True) if text},
+        notes=read.notes,
+    )
+
+
+def _predicted_cells(predicted: Predictions, row: int, error: str) -> dict[str, Any]:
+    if error:
+        return dict.fromkeys(_PREDICTED) | {"error": error}
+    time_s, spread = float(predicted.step_time_s[row]), 1 + float(predicted.time_error[row])
+    memory = float(predicted.allocated_gib[row]), float(predicted.reserved_gib[row])
+    cells = (
+        time_s,
+        *memory,
+        int(predicted.free_gib[row] >= 0),
+        "",
+        time_s / spread,
+        time_s * spread,
+    )
+    return dict(zip(_PREDICTED, cells, strict=True))
+
+
+def _score_sections(scores: Scores) -> Iterator[Section]:
+    errors = {
+        "step time": scores.step_time,
+        "allocated memory": scores.allocated,
+        "reserved memory": scores.reserved,
+    }
+    rows = [
+        [name, f"{e.runs:,}", f"{e.mean:.1%}", f"{e.median:.1%}", f"{e.bias:+.1%}"]
+        for name, e in errors.items()
+        if e
+    ]
+    lines = []
+    if regret := scores.regret:
+        lines.append(
+            f"In {regret.groups:,} groups, the layout with the best prediction ran "
+            f"{regret.mean:.1%} slower than the best on average, "
+            f"and {regret.median:.1%} in the median."
+        )
+    if rows:
+        yield Section(columns=["Error", "runs", "mean", "median", "bias"], rows=rows, lines=lines)
+
+    tables = {"all": scores.verdicts, "near the limit": scores.verdicts_near_limit}
+    rows = [
+        [f"{name}: {verdict}", f"{ran:,}", f"{oom:,}"]
+        for name, v in tables.items()
+        if v
+        for verdict, ran, oom in (
+            ("fits", v.fit_and_ran, v.fit_but_oom),
+            ("does not fit", v.too_big_but_ran, v.too_big_and_oom),
+        )
+    ]
+    if rows:
+        yield Section(columns=["Predicted", "ran", "ran out of memory"], rows=rows)

@@ -1,0 +1,165 @@
+"""Fits built-in constants to sets of measured runs. fit_runs.py and score_runs.py use this."""
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from shardwright.calibration.batches import Predictions, Predictor
+from shardwright.calibration.fitting import fit_factors
+from shardwright.calibration.runs import Run, read_runs
+from shardwright.calibration.scores import measured, memory_log_errors, outcomes
+from shardwright.hardware import Calibration
+from shardwright.layouts.workload import Workload
+
+Values = dict[str, float]
+"""Keys of a framework file, and keys of a GPU file as `gpu.key`."""
+Priors = dict[str, tuple[float, float]]
+"""A constant's expected value, and the spread of its logarithm."""
+
+SETS_OF_PROFILE = {
+    "megatron": ["simumax_b200"],
+    "megatron-legacy": ["korthikanti_a100", "megatron_sc21_a100"],
+    "deepspeed": ["vtrain_a100_single", "vtrain_a100_multi"],
+    "fsdp": ["llmfoundry_fsdp"],
+    "torchtitan": ["torchtitan"],
+    "nanotron": ["nanotron_h100"],
+}
+# Transformer Engine's kernels are not those of a typical trainer, so its runs stay out.
+GENERAL_SETS = [name for p, sets in SETS_OF_PROFILE.items() if p != "megatron" for name in sets]
+
+# Round figures from data sheets and from counting bytes, before any run is looked at.
+TIME_PRIORS: Priors = {
+    "gemm_speed": (1, 0.12),
+    "attention_speed": (1, 0.25),
+    "memory_speed": (1, 0.15),
+    "nvlink_speed": (1, 0.25),
+    "network_speed": (0.7, 0.5),
+    "congestion": (0.05, 1),
+    "host_op_us": (40, 0.7),
+    "host_collective_us": (50, 0.8),
+    "host_serial": (0.1, 0.4),
+    "handoff_us": (200, 0.8),
+    "step_overhead_ms": (10, 1),
+    "overlap_cost": (0.3, 0.7),
+    "tp_overlap": (0.5, 0.12),
+    "eager_traffic": (2, 0.4),
+    "score_traffic": (1, 0.4),
+    "loss_traffic_bytes": (40, 0.5),
+}
+MEMORY_PRIORS: Priors = {
+    "logit_bytes": (10, 0.4),
+    "activation_scale": (1, 0.15),
+    "eager_activations": (1.2, 0.15),
+    "allocator_slack": (0.06, 0.7),
+    "reserve_gib": (0.5, 0.7),
+}
+GPU_PRIORS: Priors = {
+    "a100.sustained_share": (0.95, 0.01),
+    "h100.sustained_share": (0.9, 0.02),
+    "h100.portable_attention_share": (0.5, 0.13),
+}
+OWN_TIME_PRIORS: dict[str, Priors] = {
+    "megatron": {"b200.sustained_share": (0.85, 0.03)},
+    "nanotron": {"network_tp_host_us": (300, 1), "pipelined_tp_host_us": (200, 1)},
+    "torchtitan": {"h100-96gb.sustained_share": (0.8, 0.04)},
+}
+OWN_MEMORY_PRIORS: dict[str, Priors] = {
+    "nanotron": {"extra_gradient_bytes": (1, 0.3), "runtime_gib": (4, 0.5)}
+}
+SAME_CHIP = {"a100": ["a100-40gb"], "h100": ["h200", "h100-96gb"]}
+
+# Runs of one set share their faults, so a large set counts as this many.
+MOST_INDEPENDENT_RUNS = 100
+
+
+def load_set(folder: Path, name: str, framework: str | None = None) -> list[Run]:
+    """The clean runs, and those that ran out of memory."""
+    runs = read_runs(folder / f"{name}.csv", Calibration(), framework).runs
+    known = np.logical_or(*outcomes(runs))
+    return [run for run, keep in zip(runs, known, strict=True) if keep and isinstance(run, Run)]
+
+
+def timed(runs: Sequence[Run]) -> list[Run]:
+    return [run for run in runs if run.measured.status == "OK"]
+
+
+def with_values(values: Values) -> Callable[[Workload], Workload]:
+    def adjust(workload: Workload) -> Workload:
+        framework, hardware = workload.framework, workload.hardware
+        sections = {}
+        for name in ("constants", "empirical", "behaviour"):
+            section = getattr(framework, name)
+            own = {key: values[key] for key in values.keys() & type(section).model_fields.keys()}
+            sections[name] = section.model_copy(update=own)
+        changes = {
+            key: value
+            for (gpu, _, key), value in ((name.partition("."), v) for name, v in values.items())
+            if key and hardware.name in (gpu, *SAME_CHIP.get(gpu, ()))
+        }
+        return workload.replace(
+            framework=framework.replace(**sections), hardware=hardware.model_copy(update=changes)
+        )
+
+    return adjust
+
+
+def predict(runs: Sequence[Run], values: Values) -> Predictions:
+    return Predictor(runs).predict(with_values(values))
+
+
+def fit(
+    sets: Sequence[Sequence[Run]],
+    priors: Priors,
+    fixed: Values,
+    errors_of: Callable[[Sequence[Run]], Callable[[Predictions], Any]],
+    most_runs: float,
+) -> Values:
+    parts = [(Predictor(runs), errors_of(runs)) for runs in sets]
+
+    def values_under(factors: Mapping[str, float]) -> Values:
+        return fixed | {key: priors[key][0] * factor for key, factor in factors.items()}
+
+    def errors_by_set(factors: Mapping[str, float]) -> list[Any]:
+        adjust = with_values(values_under(factors))
+        return [errors(predictor.predict(adjust)) for predictor, errors in parts]
+
+    weights = np.concatenate(
+        [
+            np.full(len(errors), min(most_runs / len(timed(runs)), 1))
+            for errors, runs in zip(errors_by_set({}), sets, strict=True)
+        ]
+    )
+    spreads = {key: spread for key, (_, spread) in priors.items()}
+    return values_under(fit_factors(lambda f: np.concatenate(errors_by_set(f)), spreads, weights))
+
+
+def time_errors(runs: Sequence[Run]) -> Callable[[Predictions], Any]:
+    times = measured(runs, "step_time_s")
+    return lambda found: np.log(found.step_time_s / times)
+
+
+def fit_general(sets: Mapping[str, Sequence[Run]]) -> Values:
+    """The sets must have been read with the general profile. Each counts about the same."""
+    # Tensor parallelism across nodes is far from usual practice, and shows one framework's quirks.
+    usual = [[run for run in runs if run.numbers["tp"] <= 8] for runs in sets.values()]
+    priors = {key: prior for key, prior in TIME_PRIORS.items() if key != "gemm_speed"} | GPU_PRIORS
+    values = fit([timed(runs) for runs in usual], priors, {"gemm_speed": 1}, time_errors, 20)
+    return fit(usual, MEMORY_PRIORS, values, memory_log_errors, 20)
+
+
+def fit_profile(profile: str, sets: Sequence[Sequence[Run]], general: Values) -> Values:
+    """Each constant is pulled toward the general profile's."""
+
+    def around_general(priors: Priors) -> Priors:
+        return {key: (general[key], spread) for key, (_, spread) in priors.items()}
+
+    priors = around_general(TIME_PRIORS) | OWN_TIME_PRIORS.get(profile, {})
+    if profile == "megatron":
+        del priors["gemm_speed"]  # its runs are the only ones on the B200, so they cannot set both
+    values = fit(
+        [timed(runs) for runs in sets], priors, general, time_errors, MOST_INDEPENDENT_RUNS
+    )
+    priors = around_general(MEMORY_PRIORS) | OWN_MEMORY_PRIORS.get(profile, {})
+    return fit(sets, priors, values, memory_log_errors, MOST_INDEPENDENT_RUNS)
