@@ -19,6 +19,7 @@ from shardwright.sharding import (
 )
 from shardwright.sharding.memory import counts_in_half
 from shardwright.sharding.planner import plans_in_half
+from shardwright.sweeps import Sweep, run_sweep
 from shardwright.timeline import TaskGraph, Timeline
 from shardwright.version import VERSION
 
@@ -44,6 +45,7 @@ __all__ = [
     "Plan",
     "ShardingPlan",
     "ShardwrightError",
+    "Sweep",
     "TaskGraph",
     "Timeline",
     "Transformer",
@@ -60,6 +62,7 @@ __all__ = [
     "plan_burst",
     "plan_sharding",
     "profile_layers",
+    "run_sweep",
     "simulate",
     "simulate_many",
     "validate",

@@ -13,6 +13,7 @@ from shardwright.cli.plan import plan
 from shardwright.cli.profile import profile
 from shardwright.cli.shard import shard
 from shardwright.cli.simulate import simulate
+from shardwright.cli.sweep import sweep
 from shardwright.cli.validate import calibrate, validate
 from shardwright.errors import InputError, ShardwrightError
 from shardwright.version import VERSION
@@ -26,6 +27,7 @@ app.command()(burst)
 app.command()(profile)
 app.command()(shard)
 app.command()(memory)
+app.command()(sweep)
 app.command("list")(list_built_ins)
 
 

@@ -12,10 +12,10 @@ from shardwright.hardware import GpuSource
 from shardwright.hardware.spec import MAX_GPUS
 from shardwright.kernels.arrays import as_indices
 from shardwright.layouts.columns import NAMED_VALUES, Columns
-from shardwright.layouts.evaluation import evaluate
+from shardwright.layouts.evaluation import Evaluation, Split, evaluate
 from shardwright.layouts.layout import MAX_BATCH, MAX_SEQ_LEN, schedule_name
 from shardwright.layouts.prediction import derived_figures
-from shardwright.layouts.rules import strictest_tier
+from shardwright.layouts.rules import Tier, strictest_tier
 from shardwright.layouts.schedules import TRAITS
 from shardwright.layouts.search import Effort
 from shardwright.layouts.simulation import Choice
@@ -23,6 +23,12 @@ from shardwright.layouts.workload import Options, Workload, make_workload, plain
 from shardwright.models.transformer import ModelSource
 
 _SIZE = ("gpus", "global_batch", "seq_len")
+COLUMNS = (
+    *_SIZE,
+    *(name for name in Choice.model_fields if name not in ("dp", "layers_per_stage")),
+)
+"""What may differ from row to row."""
+
 _RANGES = {
     "global_batch": (1, MAX_BATCH),
     "micro_batch": (1, MAX_BATCH),
@@ -45,7 +51,8 @@ def simulate_many(
 
     Columns are named as `simulate`'s keywords, and come in `layouts` (a dict or a data frame), as
     keywords, or both; a single value stands for every row. Other keywords are `simulate`'s options.
-    An invalid row has NaN figures, and the rule that it breaks in the column `error`.
+    An invalid row has NaN figures, and the rule that it breaks in the column `error`. The column
+    `note` names a feature that a row uses and the default framework lacks.
 
     >>> rows = simulate_many("gpt2", gpu="a100", gpus=8, global_batch=64, seq_len=512, tp=[1, 2, 8])
     >>> rows["dp"][:2], rows["error"][2]
@@ -53,17 +60,21 @@ def simulate_many(
     """
     options = {key: keywords.pop(key) for key in Options.__annotations__ if key in keywords}
     workload = make_workload(model, gpu, **options)
-    columns = _columns(workload, {**({} if layouts is None else layouts), **keywords})
+    columns = as_columns(workload, _checked({**({} if layouts is None else layouts), **keywords}))
     workers = Effort(threads=threads).threads or os.cpu_count() or 1
     parts = [
-        _figures(workload, columns.take(slice(start, start + _ROWS_AT_ONCE)), workers)
+        price_columns(workload, columns.take(slice(start, start + _ROWS_AT_ONCE)), threads=workers)
         for start in range(0, len(columns), _ROWS_AT_ONCE)
     ]
     return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
 
-def _figures(workload: Workload, columns: Columns, threads: int) -> dict[str, NDArray[Any]]:
-    found = evaluate(workload, columns, strictest_tier(workload), threads=threads)
+def price_columns(
+    workload: Workload, columns: Columns, *, split: Split | None = None, threads: int = 1
+) -> dict[str, NDArray[Any]]:
+    """`split` holds for every row."""
+    splits = None if split is None else [split] * len(columns)
+    found = evaluate(workload, columns, strictest_tier(workload), splits, threads)
     step_time_s = peak_bytes = np.full(len(columns), np.nan)
     if found.outcomes is not None:
         step_time_s = np.where(found.valid, found.outcomes.step_time[found.outcome], np.nan)
@@ -74,21 +85,38 @@ def _figures(workload: Workload, columns: Columns, threads: int) -> dict[str, ND
         "dp": columns.dp * found.valid,
         **derived_figures(workload, size, step_time_s, peak_bytes),
         "error": texts[found.broken_rule],
+        "note": _notes(found),
     }
 
 
-def _columns(workload: Workload, given: Mapping[str, Any]) -> Columns:
-    defaults = Choice().numbers(workload)
-    for name in given.keys() - {*_SIZE, *defaults}:
-        known = [*_SIZE, *defaults, *Options.__annotations__]
+def _notes(found: Evaluation) -> NDArray[Any]:
+    """For a valid row, the first feature that it uses and the default framework lacks."""
+    notes = np.full(len(found.variant), "", object)
+    for rule in reversed(found.rules):
+        if rule.tier == Tier.FEATURE:
+            notes[found.valid & ~rule.holds[found.variant]] = (
+                f"Priced as it stands, though {rule.text}."
+            )
+    return notes
+
+
+def _checked(given: Mapping[str, Any]) -> dict[str, NDArray[Any]]:
+    for name in given.keys() - set(COLUMNS):
+        known = [*COLUMNS, *Options.__annotations__]
         raise InputError(f"unknown column or option {name!r}. {suggestion(name, known)}")
     for name in _SIZE - given.keys():
         raise InputError(f"{name} is missing; give one value or a column.")
 
-    numbers = {name: _numbers(name, values) for name, values in given.items()}
+    numbers = {name: as_numbers(name, values) for name, values in given.items()}
     lengths = {name: column.size for name, column in numbers.items() if column.ndim}
     if len(set(lengths.values())) > 1 or 0 in lengths.values():
         raise InputError(f"columns must have one length, above 0, but they have {lengths}.")
+    return numbers
+
+
+def as_columns(workload: Workload, given: Mapping[str, NDArray[Any]]) -> Columns:
+    """What is left out is chosen as `simulate` chooses it."""
+    defaults, numbers = Choice().numbers(workload), dict(given)
     if "schedule" in numbers:
         looped = np.array([traits.looped for traits in TRAITS])[numbers["schedule"]]
         numbers.setdefault("virtual_stages", 1 + looped)
@@ -99,7 +127,8 @@ def _columns(workload: Workload, given: Mapping[str, Any]) -> Columns:
     return Columns.of(**{**defaults, **numbers})
 
 
-def _numbers(name: str, values: ArrayLike) -> NDArray[Any]:
+def as_numbers(name: str, values: ArrayLike) -> NDArray[Any]:
+    """One value or a column, checked, with indices in place of names."""
     if np.ndim(values) > 1:
         raise InputError(f"{name} has {np.ndim(values)} axes; give one value or a column.")
     if names := NAMED_VALUES.get(name):
@@ -111,5 +140,6 @@ def _numbers(name: str, values: ArrayLike) -> NDArray[Any]:
     column = as_indices(name, values).reshape(np.shape(values))
     low, high = _RANGES.get(name, (1, MAX_GPUS))
     for row in np.flatnonzero((column < low) | (column > high))[:1]:
-        raise InputError(f"{name}[{row}] is {column.flat[row]}; it must be from {low} to {high}.")
+        where = f"{name}[{row}]" if column.ndim else name
+        raise InputError(f"{where} is {column.flat[row]}; it must be from {low} to {high}.")
     return column

@@ -131,12 +131,12 @@ def derived_figures(
     workload: Workload, size: Mapping[str, Any], step_time_s: Any, peak_bytes: Any
 ) -> dict[str, Any]:
     """What follows from a step's time and peak, for numbers or for columns."""
-    hardware = workload.hardware
+    hardware, recipe = workload.hardware, workload.recipe
     tokens_per_s_per_gpu = size["global_batch"] / size["gpus"] * size["seq_len"] / step_time_s
-    passes = 1 if workload.recipe.forward_only else 3
+    passes = 1 if recipe.forward_only else 3
     flops_per_token = passes * workload.model.forward_flops_per_token(size["seq_len"])
     free_gib = hardware.memory_gib - workload.needed_bytes(peak_bytes) / GIB
-    return {
+    figures = {
         "step_time_s": step_time_s,
         "tokens_per_s_per_gpu": tokens_per_s_per_gpu,
         "mfu": tokens_per_s_per_gpu * flops_per_token / (hardware.bf16_tflops * 1e12),
@@ -145,6 +145,12 @@ def derived_figures(
         "fits": free_gib >= 0,
         "tight": (free_gib >= 0) & (free_gib < TIGHT_SHARE * hardware.memory_gib),
     }
+    if recipe.tokens is not None:
+        gpu_hours = recipe.tokens / (tokens_per_s_per_gpu * recipe.goodput) / 3600
+        figures["days"] = gpu_hours / size["gpus"] / 24
+        if recipe.gpu_hour_price is not None:
+            figures["cost"] = gpu_hours * recipe.gpu_hour_price
+    return figures
 
 
 def make_plan(
@@ -156,12 +162,7 @@ def make_plan(
 ) -> LayoutPlan:
     figures = derived_figures(workload, row, step_time_s, peak_bytes)
     figures = {name: np.asarray(value).item() for name, value in figures.items()}
-    recipe, spread = workload.recipe, 1 + workload.time_error
-    days = cost = None
-    if recipe.tokens is not None:
-        gpu_hours = recipe.tokens / (figures["tokens_per_s_per_gpu"] * recipe.goodput) / 3600
-        days = gpu_hours / row["gpus"] / 24
-        cost = None if recipe.gpu_hour_price is None else gpu_hours * recipe.gpu_hour_price
+    spread = 1 + workload.time_error
     return LayoutPlan(
         workload=workload,
         gpus=row["gpus"],
@@ -170,7 +171,5 @@ def make_plan(
         layout=Layout.from_row(row, split),
         parameters=workload.model.parameters,
         step_time_range_s=(figures["step_time_s"] / spread, figures["step_time_s"] * spread),
-        days=days,
-        cost=cost,
-        **figures,
+        **{"days": None, "cost": None, **figures},
     )

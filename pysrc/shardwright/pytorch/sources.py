@@ -45,7 +45,7 @@ def resolve_graph(
 
     A factory is code. Pass `allow_code=False` for a `source` that was read from a file.
     """
-    if not _is_factory(source):
+    if not is_factory(source):
         return load_graph(source, input_shape=input_shape)
     if not allow_code:
         raise InputError(f"{source!r} would run code. If you trust it, pass --allow-code.")
@@ -68,7 +68,7 @@ def taking_factories(planner: _Planner, half: Callable[..., bool] = lambda **_: 
     def public(*args: Any, **keywords: Any) -> Any:
         if not args and first in keywords:
             args = (keywords.pop(first),)
-        if args and _is_factory(args[0]):
+        if args and is_factory(args[0]):
             shape = keywords.pop("input_shape", None)
             args = (resolve_graph(args[0], input_shape=shape, half=half(**keywords)), *args[1:])
         return planner(*args, **keywords)
@@ -77,5 +77,5 @@ def taking_factories(planner: _Planner, half: Callable[..., bool] = lambda **_: 
     return cast(_Planner, public)
 
 
-def _is_factory(source: object) -> TypeGuard[str]:
+def is_factory(source: object) -> TypeGuard[str]:
     return isinstance(source, str) and bool(_FACTORY.fullmatch(source)) and not isfile(source)

@@ -87,7 +87,7 @@ def plan_sharding(
         latency_us=latency_us,
         memory_gib=memory_gib,
     )
-    loaded = _load(model, seq_len, input_shape)
+    loaded = load_trainee(model, seq_len, input_shape)
     return solve(Job(model=loaded, hardware=hardware, calibration=fitted, settings=settings))
 
 
@@ -143,7 +143,7 @@ def _cluster(
     return hardware, fitted.replace(hardware={})
 
 
-def _load(
+def load_trainee(
     model: LayerGraph | Transformer | PathLike, seq_len: int | None, input_shape: ShapeSource | None
 ) -> LayerGraph | Transformer:
     if isinstance(model, LayerGraph):

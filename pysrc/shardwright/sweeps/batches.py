@@ -1,0 +1,137 @@
+"""The units of work: how points are cut into them, and what a worker does with one."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from shardwright.errors import InputError, NothingFitsError, ShardwrightError
+from shardwright.kernels.arrays import Counts
+from shardwright.layouts.many import COLUMNS
+from shardwright.sweeps.fixed import FixedLayouts
+from shardwright.sweeps.keys import edition
+from shardwright.sweeps.planners import planner_named
+from shardwright.sweeps.points import Points
+from shardwright.sweeps.searches import Row
+from shardwright.sweeps.sources import Sources
+from shardwright.sweeps.study import Study
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+# A batch should take well under a second, and far longer than its journey to a worker.
+_SEARCHES_AT_ONCE = 8
+_LAYOUTS_AT_ONCE = 1 << 14
+_WORKLOADS_AT_ONCE = 64
+_FEWEST_BATCHES = 64
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Batch:
+    """All that a worker needs."""
+
+    edition: str
+    planner: str
+    top: int
+    points: Counts
+    keys: Counts
+    jobs: Sequence[Any]
+    """A search's keywords for each point, or `FixedLayouts` for each run of them."""
+
+
+def cut_into_batches(
+    study: Study, points: Points, sources: Sources, keys: Counts, rows: Counts
+) -> Iterator[Batch]:
+    cut = _searches if planner_named(study.planner).search else _fixed_layouts
+    for taken, jobs in cut(points, sources, rows):
+        yield Batch(
+            edition=edition(),
+            planner=study.planner,
+            top=study.top,
+            points=taken,
+            keys=keys[taken],
+            jobs=jobs,
+        )
+
+
+def run_batch(batch: Batch) -> "pa.Table":
+    import pyarrow as pa
+
+    if batch.edition != edition():
+        raise InputError(
+            f"a worker has Shardwright {edition()}, but this sweep was started with "
+            f"{batch.edition}. Install the same one on every machine."
+        )
+    schema = planner_named(batch.planner).schema()
+    if isinstance(batch.jobs[0], FixedLayouts):
+        keys = np.split(batch.keys, np.cumsum([len(job) for job in batch.jobs]))
+        tables = [_fixed_table(*pair, schema) for pair in zip(batch.jobs, keys, strict=False)]
+        return pa.concat_tables(tables).combine_chunks()
+    rows = [
+        row | {"key": key, "rank": rank, "notes": row.get("notes") or None}
+        for key, point in zip(batch.keys.tolist(), batch.jobs, strict=True)
+        for rank, row in enumerate(_search(batch, point), start=1)
+    ]
+    return pa.Table.from_pylist(rows, schema)
+
+
+def _searches(points: Points, sources: Sources, rows: Counts) -> Iterator[tuple[Counts, list[Any]]]:
+    size = min(_SEARCHES_AT_ONCE, len(rows) // _FEWEST_BATCHES + 1)
+    for start in range(0, len(rows), size):
+        taken = rows[start : start + size]
+        yield taken, [sources.loaded(points.at(row, points.names)) for row in taken.tolist()]
+
+
+def _fixed_layouts(
+    points: Points, sources: Sources, rows: Counts
+) -> Iterator[tuple[Counts, list[Any]]]:
+    shared = [name for name in points.names if name not in COLUMNS]
+    _, group = points.groups(rows, shared, same_presence=COLUMNS)
+    order = np.argsort(group, kind="stable")
+    rows, group = rows[order], group[order]
+    start = 0
+    while start < len(rows):
+        last_group = int(np.searchsorted(group, group[start] + _WORKLOADS_AT_ONCE))
+        end = min(start + _LAYOUTS_AT_ONCE, last_group)
+        runs = np.split(rows[start:end], np.flatnonzero(np.diff(group[start:end])) + 1)
+        jobs = [
+            FixedLayouts(
+                shared=sources.loaded(points.at(run[0], shared)),
+                columns={name: _used(points, name, run) for name in points.at(run[0], COLUMNS)},
+            )
+            for run in runs
+        ]
+        yield rows[start:end], jobs
+        start = end
+
+
+def _used(points: Points, name: str, rows: Counts) -> tuple[list[Any], Counts]:
+    codes, which = np.unique(points.codes(name, rows), return_inverse=True)
+    values = points.values(name)
+    return [values[code] for code in codes.tolist()], which.astype(np.int16)
+
+
+def _search(batch: Batch, point: Row) -> list[Row]:
+    search = planner_named(batch.planner).search
+    assert search is not None
+    try:
+        return [row | {"status": "ok"} for row in search(dict(point), batch.top)]
+    except ShardwrightError as error:
+        status = "does_not_fit" if isinstance(error, NothingFitsError) else "invalid"
+        return [{"status": status, "error": str(error)}]
+
+
+def _fixed_table(layouts: FixedLayouts, keys: Counts, schema: "pa.Schema") -> "pa.Table":
+    import pyarrow as pa
+
+    found = layouts.results()
+    invalid = found["status"] == "invalid"
+    columns = {"key": keys, "rank": np.ones_like(keys)}
+    for field in list(schema)[len(columns) :]:
+        if (values := found.get(field.name)) is None:
+            columns[field.name] = pa.nulls(len(keys), field.type)
+        else:
+            empty = values == "" if values.dtype == object else invalid
+            columns[field.name] = pa.array(values, field.type, mask=empty)
+    return pa.table(columns, schema)

@@ -1,0 +1,74 @@
+"""Fixed layouts of one workload, priced as columns."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardwright.errors import InputError
+from shardwright.kernels.arrays import Counts
+from shardwright.layouts.many import as_columns, as_numbers, price_columns
+from shardwright.layouts.simulation import Choice
+from shardwright.layouts.workload import make_workload
+from shardwright.sweeps.searches import FIGURES, Fields, resized_model
+
+SIMULATE_FIELDS: Fields = {**FIGURES, "dp": int}
+
+_TOO_LARGE = "the layout needs more memory than the GPU has; free_memory_gib says how much more"
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class FixedLayouts:
+    shared: Mapping[str, Any]
+    """The keywords of `simulate` that are the same for all."""
+    columns: Mapping[str, tuple[list[Any], Counts]]
+    """For each of the others, its distinct values and which one each layout has."""
+
+    def __len__(self) -> int:
+        return len(self.columns["gpus"][1])
+
+    def results(self) -> dict[str, NDArray[Any]]:
+        """Only the rows whose status is not "invalid" have figures."""
+        try:
+            return self._priced()
+        except InputError as error:
+            texts = {"status": "invalid", "error": str(error)}
+            return {name: np.full(len(self), text, object) for name, text in texts.items()}
+
+    def _priced(self) -> dict[str, NDArray[Any]]:
+        shared = dict(self.shared)
+        split = Choice(layers_per_stage=shared.pop("layers_per_stage", None)).layers_per_stage
+        workload = make_workload(resized_model(shared), shared.pop("gpu"), **shared)
+        numbers, refusals = self._numbers()
+        found = price_columns(workload, as_columns(workload, numbers), split=split)
+
+        errors = np.where(refusals != "", refusals, found["error"])
+        outcome = np.where(errors != "", 2, ~found["fits"])
+        errors[outcome == 1] = _TOO_LARGE
+        distinct_notes = {note: " ".join([*workload.notes, note]).strip() for note in found["note"]}
+        return found | {
+            "status": np.array(["ok", "does_not_fit", "invalid"], object)[outcome],
+            "error": errors,
+            "notes": np.array(list(map(distinct_notes.get, found["note"])), object),
+            "parameters": np.full(len(self), workload.model.parameters),
+        }
+
+    def _numbers(self) -> tuple[dict[str, NDArray[Any]], NDArray[Any]]:
+        """A value out of range spoils only its own rows, where 1 stands in for it."""
+        numbers, refusals = {}, np.full(len(self), "", object)
+        for name, (values, which) in self.columns.items():
+            distinct = np.ones(len(values), np.int64)
+            try:
+                distinct = as_numbers(name, values)
+            except InputError:
+                reasons = np.full(len(values), "", object)
+                for index, value in enumerate(values):
+                    try:
+                        distinct[index] = as_numbers(name, value)
+                    except InputError as error:
+                        reasons[index] = str(error)
+                refusals = np.where(refusals != "", refusals, reasons[which])
+            numbers[name] = distinct[which]
+        return numbers, refusals

@@ -1,0 +1,58 @@
+"""The planners that a study can name: what each takes, and what its rows hold."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cache
+from typing import TYPE_CHECKING
+
+from shardwright.burst import plan_burst
+from shardwright.layouts import plan, simulate
+from shardwright.layouts.workload import Options
+from shardwright.models.transformer import Transformer
+from shardwright.sharding import plan_sharding
+from shardwright.sweeps import searches
+from shardwright.sweeps.fixed import SIMULATE_FIELDS
+from shardwright.sweeps.inputs import Input, inputs_of
+from shardwright.sweeps.searches import Fields, Row
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+_JOB = ("gpus", "global_batch")
+_TRANSFORMER_JOB = ("model", "gpu", *_JOB, "seq_len")
+
+
+@dataclass(frozen=True)
+class Planner:
+    inputs: Mapping[str, Input]
+    required: tuple[str, ...]
+    fields: Fields
+    search: Callable[[Row, int], list[Row]] | None
+    """The best rows of one point. None where points are priced as columns."""
+
+    def schema(self) -> "pa.Schema":
+        """Of a worker's rows."""
+        import pyarrow as pa
+
+        types = {bool: pa.bool_(), int: pa.int64(), float: pa.float64(), str: pa.string()}
+        fields = {"key": int, "rank": int, "status": str, **self.fields, "error": str, "notes": str}
+        return pa.schema({name: types[kind] for name, kind in fields.items()})
+
+
+@cache
+def planner_named(name: str) -> Planner:
+    model = {"model": Input(str, objects=(Transformer,))}
+    dimensions = dict.fromkeys(searches.DIMENSIONS, Input(int))
+    match name:
+        case "plan":
+            inputs = inputs_of(plan, Options, without=("model", "top", "threads"))
+            inputs = model | dimensions | inputs
+            return Planner(inputs, _TRANSFORMER_JOB, searches.PLAN_FIELDS, searches.plan_rows)
+        case "simulate":
+            inputs = model | dimensions | inputs_of(simulate, Options, without=("model", "dp"))
+            return Planner(inputs, _TRANSFORMER_JOB, SIMULATE_FIELDS, None)
+        case "burst":
+            inputs = inputs_of(plan_burst, without=("times_s", "time_batches", "layers"))
+            return Planner(inputs, ("graph", *_JOB), searches.BURST_FIELDS, searches.burst_rows)
+    inputs = inputs_of(plan_sharding) | dimensions
+    return Planner(inputs, ("model", *_JOB), searches.SHARD_FIELDS, searches.shard_rows)

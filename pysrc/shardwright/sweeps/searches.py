@@ -1,0 +1,100 @@
+"""One point of a search, as rows."""
+
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+from shardwright.burst import plan_burst
+from shardwright.errors import InputError
+from shardwright.files.display import GIB
+from shardwright.layouts import LayoutPlan
+from shardwright.layouts.search import Effort, search
+from shardwright.layouts.space import Axes
+from shardwright.layouts.workload import make_workload
+from shardwright.models.transformer import Transformer
+from shardwright.sharding import plan_sharding
+
+Row: TypeAlias = dict[str, Any]
+Fields: TypeAlias = Mapping[str, type]
+
+DIMENSIONS = ("layers", "hidden", "heads", "kv_heads", "head_dim", "ffn", "vocab")
+
+FIGURES: Fields = {
+    **dict.fromkeys(("step_time_s", "tokens_per_s_per_gpu", "mfu"), float),
+    **dict.fromkeys(("peak_memory_gib", "free_memory_gib", "days", "cost"), float),
+    "tight": bool,
+    "parameters": int,
+}
+_LAYOUT: Fields = {
+    **dict.fromkeys(("dp", "tp", "pp", "cp", "ep", "expert_tp", "micro_batch"), int),
+    "schedule": str,
+    "virtual_stages": int,
+    "zero_stage": int,
+    "shard_group": int,
+    "recompute": str,
+    "sequence_parallel": bool,
+    "cp_mode": str,
+}
+_PROOF: Fields = {"optimal": bool, "gap": float}
+_EFFORT: Fields = {**_PROOF, "layouts_considered": int, "layouts_simulated": int}
+
+PLAN_FIELDS: Fields = {
+    **FIGURES,
+    **_LAYOUT,
+    "layers_per_stage": str,
+    "chosen_global_batch": int,
+    **_EFFORT,
+}
+_BURST: Fields = {
+    **dict.fromkeys(("step_time_s", "lower_bound_s", "data_parallel_s", "speedup"), float),
+    **dict.fromkeys(("gpu_seconds", "free_gpu_seconds"), float),
+    **_PROOF,
+}
+BURST_FIELDS: Fields = {**_BURST, "highest_amplification": float}
+_SHARDING: Fields = {"step_time_s": float, "lower_bound_s": float, **_PROOF}
+SHARD_FIELDS: Fields = {**_SHARDING, "peak_memory_gib": float, "best_uniform_s": float}
+
+
+def plan_rows(point: Row, top: int) -> list[Row]:
+    limits = {name: point.pop(name) for name in Axes.model_fields if name in point}
+    work = {name: point.pop(name) for name in ("exhaustive", "work_cap") if name in point}
+    workload = make_workload(resized_model(point), point.pop("gpu"), **point)
+    found = search(workload, Axes(**limits), Effort(top=top, threads=1, trials=0, **work))
+    shared = _read(found, _EFFORT) | {"notes": " ".join(found.notes)}
+    return [_plan_row(plan) | shared for plan in found.plans]
+
+
+def burst_rows(point: Row, _top: int) -> list[Row]:
+    plan = plan_burst(**point)
+    return [
+        _read(plan, _BURST)
+        | {"highest_amplification": plan.amplification, "notes": " ".join(plan.notes)}
+    ]
+
+
+def shard_rows(point: Row, _top: int) -> list[Row]:
+    plan = plan_sharding(resized_model(point), **point)
+    uniform_s = [baseline.step_time_s for baseline in plan.baselines if baseline.fits]
+    return [
+        _read(plan, _SHARDING)
+        | {"peak_memory_gib": plan.peak_bytes / GIB, "notes": " ".join(plan.notes)}
+        | {"best_uniform_s": min(uniform_s, default=None)}
+    ]
+
+
+def resized_model(point: Row) -> Any:
+    """Takes the model and its dimensions out of `point`."""
+    model = point.pop("model")
+    changes = {name: point.pop(name) for name in DIMENSIONS if name in point}
+    if changes and not isinstance(model, Transformer):
+        raise InputError(f"{model.name} is a layer graph; leave out {', '.join(changes)}.")
+    return model.replace(**changes) if changes else model
+
+
+def _plan_row(plan: LayoutPlan) -> Row:
+    split = " ".join(map(str, plan.layout.layers_per_stage))
+    chosen = {"layers_per_stage": split, "chosen_global_batch": plan.global_batch}
+    return _read(plan, FIGURES) | _read(plan.layout, _LAYOUT) | chosen
+
+
+def _read(source: object, fields: Fields) -> Row:
+    return {name: getattr(source, name) for name in fields}

@@ -1,0 +1,73 @@
+"""Loads what a study names, once and on the caller's machine, so workers need none of its files."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from shardwright.hardware import load_calibration, load_hardware
+from shardwright.layouts.framework import load_framework
+from shardwright.models.transformer import MODELS, load_model
+from shardwright.pytorch.sources import is_factory, resolve_graph
+from shardwright.sharding.planner import load_trainee, plans_in_half
+
+# The inputs that settle each loaded value together. Every other input stands alone.
+_READ_TOGETHER = {
+    "burst": ("graph", "input_shape"),
+    "shard": ("model", "input_shape", "seq_len", "precision"),
+}
+_FILE_SUFFIXES = (".toml", ".json", ".py")
+
+
+class Sources:
+    """`folder` is where relative paths start."""
+
+    def __init__(self, planner: str, folder: Path, *, allow_code: bool) -> None:
+        self._planner, self._folder, self._allow_code = planner, folder, allow_code
+        self._subject = _READ_TOGETHER.get(planner, ("model",))
+        self._known: dict[tuple[Any, ...], dict[str, Any]] = {}
+
+    @property
+    def groups(self) -> list[tuple[str, ...]]:
+        """The inputs that may name a file."""
+        return [self._subject, ("gpu",), ("calibration",), ("framework",)]
+
+    def loaded(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """The planner's keywords for a point, with values in place of names and paths."""
+        keywords = dict(given)
+        for names in self.groups:
+            if names[0] not in given:
+                continue
+            part = {name: keywords.pop(name) for name in names if name in given}
+            # A study holds each of its distinct values once, for as long as it runs.
+            key = tuple((name, id(value)) for name, value in part.items())
+            if key not in self._known:
+                source = self._located(part.pop(names[0]))
+                part[names[0]] = self._load(names[0], source, part)
+                part.pop("input_shape", None)
+                self._known[key] = part
+            keywords |= self._known[key]
+        return keywords
+
+    def _load(self, name: str, source: Any, others: Mapping[str, Any]) -> Any:
+        if name == "gpu":
+            return load_hardware(source)
+        if name == "calibration":
+            return load_calibration(source)
+        if name == "framework":
+            is_file = isinstance(source, str) and source.lower().endswith(".toml")
+            return load_framework(source) if is_file else source
+        if self._planner not in _READ_TOGETHER:
+            return load_model(source)
+        shape = others.get("input_shape")
+        if name == "model" and not is_factory(source):
+            return load_trainee(source, others.get("seq_len"), shape)
+        half = name == "model" and plans_in_half(**others)
+        return resolve_graph(source, input_shape=shape, allow_code=self._allow_code, half=half)
+
+    def _located(self, source: Any) -> Any:
+        if not isinstance(source, str) or MODELS.find(source):
+            return source
+        path = self._folder / source
+        file = source.rpartition(":")[0] if is_factory(source) else source
+        is_path = file.lower().endswith(_FILE_SUFFIXES) or (path / "config.json").is_file()
+        return str(path) if is_path or path.is_file() else source
