@@ -1,4 +1,5 @@
 #include "bindings/bindings.hpp"
+#include "pipeline/automatic.hpp"
 #include "pipeline/lowering.hpp"
 #include "pipeline/memory.hpp"
 #include "pipeline/search.hpp"
@@ -23,12 +24,23 @@ Array<Field> to_table(const std::vector<Row>& rows) {
                         reinterpret_cast<const Field*>(rows.data()));
 }
 
+std::span<const ListedOp> view_order(const Array<Index>& order) {
+    return as_rows<ListedOp>(view("order", order, {any, width<ListedOp, Index>}));
+}
+
+void check_order(const Array<Index>& order, Index ranks, Index virtual_stages,
+                 Index micro_batches) {
+    const auto list = view_order(order);
+    without_gil(
+        [&](Interrupt) { compile(from_list(list, {ranks, virtual_stages, micro_batches})); });
+}
+
 /// Keeps a job's arrays alive while the core reads them.
 class BoundJob {
   public:
     BoundJob(Array<double> units, Array<double> steps, Array<Index> rows, Array<Index> layer_unit,
-             Array<Index> pipelines, Array<Index> splits, bool forward_only)
-        : owners_{units, steps, rows, layer_unit, pipelines, splits} {
+             Array<Index> pipelines, Array<Index> splits, bool forward_only, Array<Index> order)
+        : owners_{units, steps, rows, layer_unit, pipelines, splits, order} {
         const auto step_fields = view("steps", steps, {any, width<StepCost, double>});
         const auto unit_fields =
             view("units", units, {steps.shape(0), any, width<UnitCost, double>});
@@ -37,7 +49,8 @@ class BoundJob {
                  view("layer_unit", layer_unit), std::size_t(units.shape(1))},
                 as_rows<Pipeline>(view("pipelines", pipelines, {any, width<Pipeline, Index>})),
                 view("splits", splits),
-                forward_only};
+                forward_only,
+                view_order(order)};
     }
 
     py::tuple evaluate_all(int threads) const {
@@ -70,6 +83,11 @@ class BoundJob {
             }));
     }
 
+    Array<Index> first_order() const {
+        return to_table<Index>(with_first_layout(
+            [](const Stages&, const Schedule& schedule, bool) { return to_list(schedule); }));
+    }
+
     py::tuple lower_step() const {
         const LoweredStep step = with_first_layout(lower);
         return py::make_tuple(to_array(step.duration), to_array(step.resource),
@@ -82,14 +100,16 @@ class BoundJob {
   private:
     template <class Use>
     std::invoke_result_t<Use, Stages, Schedule, bool> with_first_layout(Use use) const {
-        return without_gil([&](Interrupt) {
+        return without_gil([&](Interrupt stop) {
             check(job_);
             if (job_.pipelines.empty()) reject("the job has no pipeline");
             const Pipeline& first = job_.pipelines.front();
             if (first.split == best_split || first.first_setting == first.end_setting) {
                 reject("the first pipeline must have a setting and a fixed split");
             }
-            const Schedule schedule = job_.schedule_of(first);
+            const Schedule schedule = first.kind == ScheduleKind::automatic
+                                          ? automatic_schedule(job_, first, [&] { stop.poll(); })
+                                          : job_.schedule_of(first);
             const Stages stages(job_.tables[first.first_setting], schedule,
                                 job_.fixed_split(first));
             return use(stages, schedule, first.blocking_sends != 0);
@@ -110,7 +130,7 @@ class BoundJob {
                               to_array(splits));
     }
 
-    std::array<py::object, 6> owners_;
+    std::array<py::object, 7> owners_;
     Job job_;
 };
 
@@ -119,16 +139,19 @@ class BoundJob {
 void bind_pipeline(py::module_& module) {
     module.attr("MAX_CHUNKS") = max_chunks;
     module.attr("MAX_PASSES") = max_passes;
+    module.def("check_order", &check_order, py::arg("order"), py::arg("ranks"),
+               py::arg("virtual_stages"), py::arg("micro_batches"));
     py::class_<BoundJob>(module, "PipelineJob")
         .def(py::init<Array<double>, Array<double>, Array<Index>, Array<Index>, Array<Index>,
-                      Array<Index>, bool>(),
+                      Array<Index>, bool, Array<Index>>(),
              py::arg("units"), py::arg("steps"), py::arg("rows"), py::arg("layer_unit"),
-             py::arg("pipelines"), py::arg("splits"), py::arg("forward_only"))
+             py::arg("pipelines"), py::arg("splits"), py::arg("forward_only"), py::arg("order"))
         .def("evaluate", &BoundJob::evaluate_all, py::arg("threads"))
         .def("search", &BoundJob::run_search, py::arg("weight"), py::arg("identity"),
              py::arg("family"), py::arg("top"), py::arg("families"), py::arg("least_memory"),
              py::arg("exhaustive"), py::arg("work_cap"), py::arg("threads"))
         .def("memory_by_category", &BoundJob::memory_by_category)
+        .def("order", &BoundJob::first_order)
         .def("lower", &BoundJob::lower_step);
 }
 

@@ -48,6 +48,9 @@ Seconds time_bound(Stages& stages, const Schedule& schedule, bool blocking_sends
     const Work last_work = schedule.ops.front().back().work;
     const bool drains = std::ranges::all_of(
         schedule.ops, [](const auto& ops) { return ops.back().work == Work::backward; });
+    if (!drains && last_work != Work::forward) {
+        return any_order_time_bound(stages, schedule, blocking_sends);
+    }
     const auto length = [&](Index chunk, PassKind kind) {
         return stages.pass(chunk, kind).compute.after_start;
     };
@@ -65,9 +68,6 @@ Seconds time_bound(Stages& stages, const Schedule& schedule, bool blocking_sends
             busy +=
                 length(chunk, PassKind::last_backward) + others * length(chunk, PassKind::backward);
             sends += send_back;
-        } else if (last_work != Work::forward) {
-            const ChunkTotals& totals = stages.totals(chunk);
-            busy += rounding_margin * schedule.micro_batches * totals.backward;
         }
 
         Seconds& end = ends[schedule.rank_of_chunk[chunk]];
@@ -89,6 +89,37 @@ Seconds time_bound(Stages& stages, const Schedule& schedule, bool blocking_sends
             }
         }
     }
+    return rounding_margin * (std::ranges::max(ends) + stages.closing());
+}
+
+Seconds any_order_time_bound(Stages& stages, const Schedule& schedule, bool blocking_sends) {
+    using enum PassKind;
+    std::vector<Seconds> ends(schedule.ranks(), -1), tails(schedule.ranks(), infinity);
+    Seconds fill = 0;
+    for (Index chunk = 0; chunk < schedule.chunks(); ++chunk) {
+        const auto length = [&](PassKind kind) {
+            return stages.pass(chunk, kind).compute.after_start;
+        };
+        const auto tail = [&](PassKind kind) {
+            return std::max(stages.pass(chunk, kind).link.after_start - length(kind), 0.0);
+        };
+        const auto shorter = [&](PassKind whole, PassKind weights) {
+            return std::min(length(whole), length(input_gradient) + length(weights));
+        };
+        const Seconds send_on = stages.send(chunk, Work::forward);
+        const Seconds send_back = stages.send(chunk, Work::backward);
+        const Index rank = schedule.rank_of_chunk[chunk], others = schedule.micro_batches - 1;
+
+        if (ends[rank] < 0) ends[rank] = fill + stages.rank(rank).late_reduce;
+        ends[rank] += length(first_forward) + shorter(last_backward, last_weight_gradient) +
+                      others * (length(forward) + shorter(backward, weight_gradient));
+        if (blocking_sends) ends[rank] += schedule.micro_batches * (send_on + send_back);
+        // The rank ends on some chunk's last weight gradient, which must then be reduced.
+        tails[rank] = std::min({tails[rank], tail(last_weight_gradient),
+                                std::max(tail(last_backward) - blocking_sends * send_back, 0.0)});
+        fill += length(first_forward) + send_on;
+    }
+    for (Index rank = 0; rank < schedule.ranks(); ++rank) ends[rank] += tails[rank];
     return rounding_margin * (std::ranges::max(ends) + stages.closing());
 }
 

@@ -28,4 +28,7 @@ class ModelTotals {
 /// If a rank ends on a whole backward, that gradient must still travel to the first chunk.
 Seconds time_bound(Stages& stages, const Schedule& schedule, bool blocking_sends);
 
+/// The same for any order of the passes, split or whole, on the ranks that `schedule` gives them.
+Seconds any_order_time_bound(Stages& stages, const Schedule& schedule, bool blocking_sends);
+
 }  // namespace shardwright::pipeline

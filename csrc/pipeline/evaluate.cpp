@@ -1,6 +1,7 @@
 #include "pipeline/evaluate.hpp"
 
 #include "common/parallel.hpp"
+#include "pipeline/automatic.hpp"
 #include "pipeline/bounds.hpp"
 #include "pipeline/memory.hpp"
 #include "pipeline/partition.hpp"
@@ -104,6 +105,9 @@ std::vector<Outcome> evaluate_pipeline(const Job& job, Index pipeline,
                                        std::span<const Attempt> attempts,
                                        const std::function<void()>& poll) {
     if (attempts.empty()) return {};
+    if (job.pipelines[pipeline].kind == ScheduleKind::automatic) {
+        return evaluate_automatic(job, pipeline, attempts, poll);
+    }
     Evaluator evaluator(job, pipeline);
     for (std::size_t i = 0; i < attempts.size(); ++i) {
         if (i % lanes == 0) poll();

@@ -24,7 +24,9 @@ void check_split(const Job& job, const Pipeline& pipeline) {
 }  // namespace
 
 Schedule Job::schedule_of(const Pipeline& pipeline) const {
-    Schedule schedule = make_schedule(pipeline.kind, pipeline.shape);
+    Schedule schedule = pipeline.kind == ScheduleKind::custom
+                            ? from_list(order, pipeline.shape)
+                            : make_schedule(pipeline.kind, pipeline.shape);
     if (forward_only) drop_backward(schedule);
     return schedule;
 }

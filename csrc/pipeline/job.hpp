@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "pipeline/chunk.hpp"
+#include "pipeline/custom.hpp"
 
 namespace shardwright::pipeline {
 
@@ -27,7 +28,9 @@ struct Job {
     std::span<const Pipeline> pipelines;
     std::span<const Index> splits;  ///< those given by hand, end to end
     bool forward_only;
+    std::span<const ListedOp> order;  ///< of the pipelines whose kind is `custom`
 
+    /// For any kind but `automatic`, which depends on the costs.
     Schedule schedule_of(const Pipeline& pipeline) const;
 
     /// The split that the pipeline is held to; empty if it is free to choose.

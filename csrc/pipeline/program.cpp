@@ -1,5 +1,6 @@
 #include "pipeline/program.hpp"
 
+#include <algorithm>
 #include <string>
 
 #include "common/errors.hpp"
@@ -96,15 +97,36 @@ class Compiler {
         return mailbox;
     }
 
+    /// The pass whose result `op` lacks.
+    Op awaited_by(const Op& op) const {
+        const auto [work, chunk, micro_batch] = op;
+        if (work == Work::forward) return {work, chunk - 1, micro_batch};
+        if (work == Work::weight_gradient) return {Work::input_gradient, chunk, micro_batch};
+        if (done_[at(chunk, micro_batch)] == nothing) return {Work::forward, chunk, micro_batch};
+        const auto& ops = schedule_.ops[schedule_.rank_of_chunk[chunk + 1]];
+        return *std::ranges::find_if(ops, [&](const Op& other) {
+            return other.chunk == op.chunk + 1 && other.micro_batch == op.micro_batch &&
+                   (other.work == Work::backward || other.work == Work::input_gradient);
+        });
+    }
+
+    /// Each stuck rank waits for a stuck rank, so following the waits must close a circle.
     [[noreturn]] void reject_deadlock(const std::vector<std::size_t>& next) const {
-        std::string stuck;
-        for (Index rank = 0; rank < schedule_.ranks(); ++rank) {
-            if (next[rank] == schedule_.ops[rank].size()) continue;
-            const Op& op = schedule_.ops[rank][next[rank]];
-            stuck += " " + std::to_string(op.chunk) + "FBIW"[Index(op.work)] +
-                     std::to_string(op.micro_batch);
+        Index rank = 0;
+        while (next[rank] == schedule_.ops[rank].size()) ++rank;
+        std::string waits;
+        std::vector<std::size_t> told_at(schedule_.ranks(), std::string::npos);
+        while (told_at[rank] == std::string::npos) {
+            told_at[rank] = waits.size();
+            const Op& stuck = schedule_.ops[rank][next[rank]];
+            const Op awaited = awaited_by(stuck);
+            waits += "\n  " + name_of(stuck) + " waits for " + name_of(awaited);
+            rank = schedule_.rank_of_chunk[awaited.chunk];
+            const std::string ahead = name_of(schedule_.ops[rank][next[rank]]);
+            if (ahead == name_of(awaited)) continue;
+            waits += ", which rank " + std::to_string(rank) + " runs after " + ahead;
         }
-        reject("the schedule deadlocks at", stuck);
+        reject("the schedule deadlocks. Reorder one of these passes:", waits.substr(told_at[rank]));
     }
 
     const Schedule& schedule_;

@@ -50,7 +50,7 @@ struct Program {
     bool uses(PassKind kind) const { return kinds_used >> Index(kind) & 1; }
 };
 
-/// Throws InvalidArray if the schedule deadlocks.
+/// Throws InvalidArray, naming the passes that wait on each other, if the schedule deadlocks.
 Program compile(const Schedule& schedule);
 
 }  // namespace shardwright::pipeline

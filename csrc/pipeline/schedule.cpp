@@ -1,6 +1,8 @@
 #include "pipeline/schedule.hpp"
 
 #include <algorithm>
+#include <deque>
+#include <string_view>
 
 #include "common/errors.hpp"
 
@@ -40,6 +42,72 @@ std::vector<Op> alternate(Shape shape, Index rank, Index group, Index warm_up) {
     return ops;
 }
 
+/// Splits each backward, and holds its weight gradient back for `lag` more of them.
+std::vector<Op> postpone_weights(const std::vector<Op>& whole, Index lag) {
+    std::vector<Op> ops;
+    ops.reserve(whole.size() * 3 / 2);
+    std::deque<Op> owed;
+    for (const Op& op : whole) {
+        if (op.work == Work::forward) {
+            ops.push_back(op);
+            continue;
+        }
+        ops.push_back({Work::input_gradient, op.chunk, op.micro_batch});
+        owed.push_back({Work::weight_gradient, op.chunk, op.micro_batch});
+        if (std::ssize(owed) > lag) ops.push_back(owed.front()), owed.pop_front();
+    }
+    ops.insert(ops.end(), owed.begin(), owed.end());
+    return ops;
+}
+
+/// Spells the order of a rank that holds one chunk on the way down a V and one on the way up.
+///
+/// F, B, I and W are the down chunk's next pass of that kind, and f, b, i and w the up chunk's.
+/// `*` is the oldest weight gradient owed by either. Micro-batches past the last are left out.
+class VOrder {
+  public:
+    VOrder(Shape shape, Index rank) : shape_(shape), rank_(rank) {
+        ops_.reserve(std::size_t{6} * shape.micro_batches);
+    }
+
+    VOrder& repeat(Index times, std::string_view letters) {
+        for (Index i = 0; i < times; ++i) {
+            for (char letter : letters) add(letter);
+        }
+        return *this;
+    }
+
+    std::vector<Op> done() { return std::move(ops_); }
+
+  private:
+    void add(char letter) {
+        const bool up = letter >= 'a';
+        const auto work = Work(std::string_view("FBIWfbiw").find(letter) % 4);
+        Op op{work, up ? shape_.chunks() - 1 - rank_ : rank_, 0};
+        if (letter == '*' || work == Work::weight_gradient) {
+            const auto oldest =
+                letter == '*' ? owed_.begin() : std::ranges::find(owed_, op.chunk, &Op::chunk);
+            op = *oldest;
+            owed_.erase(oldest);
+        } else {
+            op.micro_batch = (work == Work::forward ? forwards_ : backwards_)[up]++;
+        }
+        if (op.work == Work::input_gradient) {
+            owed_.push_back({Work::weight_gradient, op.chunk, op.micro_batch});
+        }
+        if (op.micro_batch < shape_.micro_batches) ops_.push_back(op);
+    }
+
+    Shape shape_;
+    Index rank_;
+    Index forwards_[2] = {}, backwards_[2] = {};
+    std::deque<Op> owed_;
+    std::vector<Op> ops_;
+};
+
+/// Interleaved schedules send the micro-batches round in equal groups, of at least one a rank.
+Index rounds(Shape shape) { return std::max(shape.micro_batches / shape.ranks, 1); }
+
 /// Huang et al. 2019: every forward, then every backward.
 std::vector<Op> gpipe(Shape shape, Index rank) {
     return alternate(shape, rank, shape.micro_batches, shape.micro_batches);
@@ -52,18 +120,88 @@ std::vector<Op> one_f_one_b(Shape shape, Index rank) {
 
 /// Narayanan et al. 2021, figure 4, bottom.
 std::vector<Op> interleaved(Shape shape, Index rank) {
-    const Index warm_up = 2 * (shape.ranks - 1 - rank) + (shape.virtual_stages - 1) * shape.ranks;
-    return alternate(shape, rank, shape.ranks, warm_up);
+    const Index group = shape.micro_batches / rounds(shape);
+    const Index warm_up = 2 * (shape.ranks - 1 - rank) + (shape.virtual_stages - 1) * group;
+    return alternate(shape, rank, group, warm_up);
 }
 
-constexpr std::vector<Op> (*rank_orders[])(Shape, Index) = {gpipe, one_f_one_b, interleaved};
-static_assert(std::size(rank_orders) == std::size_t(ScheduleKind::count));
+/// Lamy-Poirier 2023: every forward, chunk by chunk, then the same backwards.
+std::vector<Op> looped_bfs(Shape shape, Index rank) {
+    std::vector<Op> ops = looped(Work::forward, shape, rank, shape.micro_batches);
+    for (std::size_t i = ops.size(); i-- > 0;) {
+        ops.push_back({Work::backward, ops[i].chunk, ops[i].micro_batch});
+    }
+    return ops;
+}
+
+/// Qi et al. 2024, ZB-H1: 1F1B, in which later ranks keep weight gradients to fill the drain.
+std::vector<Op> zb1p(Shape shape, Index rank) {
+    return postpone_weights(one_f_one_b(shape, rank), rank);
+}
+
+/// The same over interleaved chunks.
+std::vector<Op> interleaved_zb(Shape shape, Index rank) {
+    const Index group = shape.micro_batches / rounds(shape);
+    const Index warm_up = shape.ranks - 1 - rank + (shape.virtual_stages - 1) * group;
+    return postpone_weights(alternate(shape, rank, group, warm_up), rank);
+}
+
+/// Qi et al. 2024, section 6.
+std::vector<Op> zbv(Shape shape, Index rank) {
+    const Index below = shape.ranks - rank;
+    const Index steady = std::max(shape.micro_batches - shape.ranks, shape.ranks - 1);
+    VOrder order(shape, rank);
+    order.repeat(2 * below - 1, "F").repeat(rank, "fF").repeat(below, "fiw");
+    order.repeat(steady, "FIWfiw");
+    return order.repeat(rank, "Ii").repeat(below, "IW").repeat(rank, "w").repeat(rank, "W").done();
+}
+
+/// DeepSeek-AI 2024's DualPipe, cut in half. A pair that it would overlap runs in turn.
+std::vector<Op> dualpipev(Shape shape, Index rank) {
+    const Index below = shape.ranks - 1 - rank;
+    VOrder order(shape, rank);
+    order.repeat(2 * below, "F").repeat(rank + 1, "Ff").repeat(below, "iwf");
+    order.repeat(shape.micro_batches - shape.chunks() + rank + 1, "FbfB").repeat(below, "bfB");
+    order.repeat((rank + 1) / 2, "bB").repeat(rank % 2 == 0, "bI").repeat((rank + 1) / 2, "iI");
+    return order.repeat(below, "*I").repeat(rank + 1, "*").done();
+}
+
+constexpr std::vector<Op> (*rank_orders[])(Shape, Index) = {
+    gpipe, one_f_one_b, interleaved, looped_bfs, zb1p, interleaved_zb, zbv, dualpipev};
+static_assert(std::size(rank_orders) == named_kinds);
 
 }  // namespace
 
+std::string name_of(const Op& op) {
+    return std::to_string(op.chunk) + "FBIW"[Index(op.work)] + std::to_string(op.micro_batch);
+}
+
+bool exists(ScheduleKind kind, Shape shape) {
+    const auto [ranks, virtual_stages, micro_batches] = shape;
+    using enum ScheduleKind;
+    switch (kind) {
+        case gpipe:
+        case one_f_one_b:
+            return virtual_stages == 1;
+        case zb1p:
+            return virtual_stages == 1 && ranks > 1;
+        case interleaved:
+        case interleaved_zb:
+            return virtual_stages > 1 && micro_batches % rounds(shape) == 0;
+        case looped_bfs:
+            return virtual_stages > 1;
+        case zbv:
+            return virtual_stages == 2;
+        case dualpipev:
+            return virtual_stages == 2 && micro_batches >= shape.chunks();
+        case automatic:
+        case custom:
+            return true;
+    }
+    return false;
+}
+
 void check(ScheduleKind kind, Shape shape) {
-    if (Index(kind) < 0 || kind >= ScheduleKind::count)
-        reject("there is no schedule ", Index(kind));
     const auto [ranks, virtual_stages, micro_batches] = shape;
     if (ranks < 1 || virtual_stages < 1 || micro_batches < 1 ||
         std::int64_t{ranks} * virtual_stages > max_chunks ||
@@ -72,7 +210,7 @@ void check(ScheduleKind kind, Shape shape) {
                micro_batches, " micro-batches must have from 1 to ", max_chunks,
                " chunks and at most ", max_passes, " forward passes");
     }
-    if (kind == ScheduleKind::interleaved ? micro_batches % ranks != 0 : virtual_stages != 1) {
+    if (!exists(kind, shape)) {
         reject("schedule ", Index(kind), " cannot run ", micro_batches, " micro-batches on ", ranks,
                " ranks with ", virtual_stages, " virtual stages");
     }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
 #include <vector>
 
 #include "common/units.hpp"
@@ -17,6 +18,9 @@ struct Op {
     Index micro_batch;
 };
 
+/// As PyTorch writes it: `2F5` is chunk 2's forward of micro-batch 5.
+std::string name_of(const Op& op);
+
 /// The order in which each rank runs its passes.
 struct Schedule {
     Index micro_batches;
@@ -28,7 +32,20 @@ struct Schedule {
 };
 
 /// kernels/pipeline.py lists these in the same order.
-enum class ScheduleKind : Index { gpipe, one_f_one_b, interleaved, count };
+enum class ScheduleKind : Index {
+    gpipe,
+    one_f_one_b,
+    interleaved,
+    looped_bfs,
+    zb1p,
+    interleaved_zb,
+    zbv,
+    dualpipev,
+    automatic,  ///< built for each layout's costs
+    custom,     ///< given with the job
+};
+/// The kinds before `automatic` follow from their shape alone.
+inline constexpr Index named_kinds = Index(ScheduleKind::automatic);
 
 struct Shape {
     Index ranks;
@@ -41,9 +58,12 @@ struct Shape {
 inline constexpr Index max_chunks = 1 << 13;
 inline constexpr std::int64_t max_passes = 1 << 22;  ///< chunks times micro-batches
 
-/// Throws InvalidArray unless this kind of schedule exists in this shape.
+bool exists(ScheduleKind kind, Shape shape);
+
+/// Throws InvalidArray unless the shape is within the limits and this kind exists in it.
 void check(ScheduleKind kind, Shape shape);
 
+/// For a named kind.
 Schedule make_schedule(ScheduleKind kind, Shape shape);
 
 /// For inference.

@@ -72,6 +72,8 @@ MAX_PASSES: int
 
 _Outcomes: TypeAlias = tuple[_Indices, _Floats, _Indices]
 
+def check_order(order: _Indices, ranks: int, virtual_stages: int, micro_batches: int) -> None: ...
+
 class PipelineJob:
     def __init__(
         self,
@@ -82,7 +84,9 @@ class PipelineJob:
         pipelines: _Indices,
         splits: _Indices,
         forward_only: bool,
+        order: _Indices,
     ) -> None: ...
+    def order(self) -> _Indices: ...
     def evaluate(self, threads: int) -> _Outcomes: ...
     def search(
         self,

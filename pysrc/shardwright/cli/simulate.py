@@ -10,6 +10,11 @@ from shardwright.cli.output import show
 from shardwright.cli.values import parse_values
 from shardwright.cli.workload import LAYOUT, MODEL_HELP, with_workload_options
 
+SCHEDULE_HELP = (
+    "1f1b, gpipe, interleaved, looped_bfs, zb1p, interleaved_zb, zbv or dualpipev; auto, to build "
+    "one for this layout; or a PyTorch pipeline CSV file."
+)
+
 
 def _layout(help: str) -> Any:
     return Option(help=help, rich_help_panel=LAYOUT)
@@ -28,7 +33,7 @@ def simulate(
     ep: Annotated[int | None, _layout("Expert-parallel degree.")] = None,
     dp: Annotated[int | None, _layout("Data-parallel degree: the GPUs that are left.")] = None,
     micro_batch: Annotated[int | None, _layout("Sequences in one pass.")] = None,
-    schedule: Annotated[str | None, _layout("1f1b, interleaved or gpipe.")] = None,
+    schedule: Annotated[str | None, _layout(SCHEDULE_HELP)] = None,
     virtual_stages: Annotated[int | None, _layout("Chunks of the model on each rank.")] = None,
     layers_per_stage: Annotated[str | None, _layout("Such as 7,9,9,7; chosen if unset.")] = None,
     zero_stage: Annotated[int | None, _layout("0 to 3; the framework's usual if unset.")] = None,

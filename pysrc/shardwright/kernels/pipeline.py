@@ -1,7 +1,7 @@
 """Pipelined steps, over dense cost tables. The names here follow the order of csrc/pipeline."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -26,7 +26,12 @@ PIPELINE_FIELDS = (
     *("schedule", "ranks", "virtual_stages", "micro_batches"),
     *("first_setting", "end_setting", "blocking_sends", "split"),
 )
-SCHEDULES = ("gpipe", "1f1b", "interleaved")
+SCHEDULES = (
+    *("gpipe", "1f1b", "interleaved", "looped_bfs"),
+    *("zb1p", "interleaved_zb", "zbv", "dualpipev", "auto", "custom"),
+)
+ORDER_FIELDS = ("rank", "work", "chunk", "micro_batch")
+WORK_LETTERS = "FBIW"  # as in PyTorch's pipeline schedules
 CATEGORIES = ("weights", "gradients", "optimizer_state", "activations", "logits", "buffers")
 TASK_KINDS = (
     *("forward", "backward", "input_gradient", "weight_gradient"),
@@ -94,6 +99,8 @@ class PipelineJob:
     """[pipeline, PIPELINE_FIELDS]. A split is BEST_SPLIT, EVEN_SPLIT or an offset in `splits`."""
     splits: Indices
     forward_only: bool
+    order: Indices = field(default_factory=lambda: np.empty((0, len(ORDER_FIELDS)), np.int32))
+    """[pass, ORDER_FIELDS], for the pipelines whose schedule is custom."""
 
     def evaluate(self, threads: int = 1) -> Outcomes:
         return _outcomes(*self._bound().evaluate(threads))
@@ -125,6 +132,16 @@ class PipelineJob:
         """The task graph of the first layout. Its split must be fixed."""
         return LoweredStep(*self._bound().lower())
 
+    def first_order(self) -> Indices:
+        """[pass, ORDER_FIELDS] of the first layout, rank by rank. Its split must be fixed."""
+        return self._bound().order()
+
+    def held_to(self, order: Indices) -> Self:
+        """The same job, with every pipeline running this order."""
+        pipelines = self.pipelines.copy()
+        pipelines[:, PIPELINE_FIELDS.index("schedule")] = SCHEDULES.index("custom")
+        return replace(self, pipelines=pipelines, order=order)
+
     def _bound(self) -> _core.PipelineJob:
         return _core.PipelineJob(
             self.units,
@@ -134,7 +151,13 @@ class PipelineJob:
             self.pipelines,
             self.splits,
             self.forward_only,
+            self.order,
         )
+
+
+def check_order(order: Indices, ranks: int, virtual_stages: int, micro_batches: int) -> None:
+    """Raises ArrayError, naming the passes, if the order is incomplete or deadlocks."""
+    _core.check_order(order, ranks, virtual_stages, micro_batches)
 
 
 def _outcomes(places: Indices, measures: Floats, splits: Indices) -> Outcomes:

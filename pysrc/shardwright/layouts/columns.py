@@ -24,7 +24,7 @@ NAMED_VALUES: dict[str, tuple[str, ...]] = {
 """These columns hold an index into their names."""
 
 AUTO = -1
-"""In `expert_tp`, `sequence_parallel` and `shard_group`: chosen for the user."""
+"""In `expert_tp`, `sequence_parallel`, `shard_group` and `virtual_stages`: chosen for the user."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -9,8 +9,14 @@ import numpy as np
 from shardwright.kernels.arrays import Counts, Flags
 from shardwright.kernels.pipeline import Outcomes, PipelineJob
 from shardwright.layouts.columns import AUTO, Columns, distinct_rows
+from shardwright.layouts.order import Order
 from shardwright.layouts.rules import Rule, Tier, all_rules
-from shardwright.layouts.space import expert_tp_choices, with_sequence_parallel
+from shardwright.layouts.schedules import TRAITS
+from shardwright.layouts.space import (
+    expert_tp_choices,
+    virtual_stage_choices,
+    with_sequence_parallel,
+)
 from shardwright.layouts.tables import build_job
 from shardwright.layouts.workload import Workload
 
@@ -48,9 +54,10 @@ def evaluate(
     strictest: Tier,
     splits: Sequence[Split | None] | None = None,
     threads: int = 1,
+    order: Order | None = None,
 ) -> Evaluation:
-    """`splits` has an entry for each row; None lets the core choose."""
-    variants = _variants(workload, layouts)
+    """`splits` has an entry for each row; None lets the core choose. `order` is a custom one."""
+    variants = _variants(workload, layouts, threads)
     origin = variants.tag
     known: dict[Split | None, int] = {None: 0}
     split_of = np.zeros(len(variants), np.int64)
@@ -58,7 +65,7 @@ def evaluate(
         split_of = np.array([known.setdefault(split, len(known)) for split in splits])[origin]
 
     rules = [
-        *all_rules(workload, variants, split_given=split_of > 0),
+        *all_rules(workload, variants, split_given=split_of > 0, order=order),
         *_split_rules(workload, variants, list(known), split_of),
     ]
     broken = np.full(len(variants), -1)
@@ -69,9 +76,9 @@ def evaluate(
     outcomes, outcome = None, np.zeros(len(variants), np.int64)
     preference: list[Any] = [np.zeros(len(variants))]
     if len(valid := np.flatnonzero(broken < 0)):
-        job, order = job_for(workload, variants.take(valid), list(known), split_of[valid])
-        outcomes = job.evaluate(threads)
-        outcome[valid[order]] = np.arange(len(valid))
+        job, places = job_for(workload, variants.take(valid), list(known), split_of[valid])
+        outcomes = (job if order is None else job.held_to(order.passes)).evaluate(threads)
+        outcome[valid[places]] = np.arange(len(valid))
         preference = [outcomes.peak[outcome], outcomes.step_time[outcome], ~outcomes.fits[outcome]]
 
     best = np.arange(len(variants))
@@ -102,11 +109,29 @@ def job_for(
     return build_job(workload, c.take(order), c.take(first), (ends - sizes, ends), given), order
 
 
-def _variants(workload: Workload, layouts: Columns) -> Columns:
-    key = np.where(layouts.expert_tp == AUTO, -layouts.tp, layouts.expert_tp)
-    return with_sequence_parallel(workload, layouts.numbered()).with_each_of(
+def _variants(workload: Workload, layouts: Columns, threads: int) -> Columns:
+    c = with_sequence_parallel(workload, layouts.numbered())
+    if len(open_rows := np.flatnonzero(c.virtual_stages == AUTO)):
+        key = c.virtual_stages.copy()
+        key[open_rows] = -_best_looped_depth(workload, c.take(open_rows), threads)
+        c = c.with_each_of("virtual_stages", key, lambda k: sorted({1, 2, -k}) if k < 0 else [k])
+    key = np.where(c.expert_tp == AUTO, -c.tp, c.expert_tp)
+    return c.with_each_of(
         "expert_tp", key, lambda k: expert_tp_choices(workload, -k) if k < 0 else [k]
     )
+
+
+def _best_looped_depth(workload: Workload, layouts: Columns, threads: int) -> Counts:
+    """For each row, the virtual stages of its best looped schedule. `auto` starts from there."""
+    looped = [index for index, traits in enumerate(TRAITS) if traits.looped]
+    c = layouts.numbered().with_each("schedule", looped)
+    c = c.with_each_of("virtual_stages", c.pp, lambda pp: virtual_stage_choices(workload, pp))
+    found = evaluate(workload, c, Tier.FRAMEWORK, threads=threads)
+    if found.outcomes is None:
+        return np.ones(len(layouts), np.int64)
+    time, fits = found.outcomes.step_time[found.outcome], found.outcomes.fits[found.outcome]
+    ranked = np.lexsort((time, ~fits, ~found.valid, c.tag))
+    return c.virtual_stages[ranked[np.searchsorted(c.tag, np.arange(len(layouts)))]]
 
 
 def _split_rules(

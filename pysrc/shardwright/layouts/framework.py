@@ -30,6 +30,9 @@ class Rules(Checked):
 
     parallelism: tuple[Literal["tp", "pp", "cp", "ep"], ...]
     schedules: Annotated[tuple[ScheduleName, ...], Field(min_length=1)]
+    schedules_on_request: tuple[ScheduleName, ...] = ()
+    """It runs these too, but a search leaves them out unless it is asked for them."""
+    flexible_rounds: bool = False
     zero_stages: Annotated[tuple[ZeroStage, ...], Field(min_length=1)]
     """The first is the default."""
     recompute: Annotated[tuple[Recompute, ...], Field(min_length=1)]

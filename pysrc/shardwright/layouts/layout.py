@@ -48,6 +48,8 @@ class Layout(Checked):
     cp_mode: CpMode
     shard_group: Degree | None
     """ZeRO shards over this many ranks and replicates across such groups. None is all dp × cp."""
+    order: tuple[str, ...] | None = Field(default=None, repr=False)
+    """With schedule custom: each rank's row of PyTorch's pipeline CSV."""
 
     @classmethod
     def from_row(cls, row: Mapping[str, Any], layers_per_stage: tuple[int, ...]) -> Self:

@@ -2,10 +2,8 @@
 
 import numpy as np
 
-from shardwright.kernels.pipeline import CATEGORIES, STREAMS, TASK_KINDS, LoweredStep
+from shardwright.kernels.pipeline import CATEGORIES, STREAMS, TASK_KINDS, WORK_LETTERS, LoweredStep
 from shardwright.timeline import MemoryChanges, Tasks, Timeline, replay
-
-_LETTERS = "FBIW"  # as in PyTorch's pipeline schedules
 
 
 def step_timeline(step: LoweredStep, ranks: int) -> Timeline:
@@ -40,5 +38,5 @@ def _name(label: list[int], rank: int) -> str:
     kind, work, chunk, micro_batch, part = label
     if work < 0:
         return "gradient norm" if part == 0 else f"{TASK_KINDS[kind]} on rank {rank}"
-    name = f"{chunk}{_LETTERS[work]}{micro_batch}" + (f".{part}" if part >= 0 else "")
+    name = f"{chunk}{WORK_LETTERS[work]}{micro_batch}" + (f".{part}" if part >= 0 else "")
     return name if kind == work else f"{TASK_KINDS[kind]} {name}"

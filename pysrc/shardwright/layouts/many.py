@@ -16,9 +16,8 @@ from shardwright.layouts.evaluation import Evaluation, Split, evaluate
 from shardwright.layouts.layout import MAX_BATCH, MAX_SEQ_LEN, schedule_name
 from shardwright.layouts.prediction import derived_figures
 from shardwright.layouts.rules import Tier, strictest_tier
-from shardwright.layouts.schedules import TRAITS
 from shardwright.layouts.search import Effort
-from shardwright.layouts.simulation import Choice
+from shardwright.layouts.simulation import Choice, usual_virtual_stages
 from shardwright.layouts.workload import Options, Workload, make_workload, plain_name
 from shardwright.models.transformer import ModelSource
 
@@ -118,8 +117,8 @@ def as_columns(workload: Workload, given: Mapping[str, NDArray[Any]]) -> Columns
     """What is left out is chosen as `simulate` chooses it."""
     defaults, numbers = Choice().numbers(workload), dict(given)
     if "schedule" in numbers:
-        looped = np.array([traits.looped for traits in TRAITS])[numbers["schedule"]]
-        numbers.setdefault("virtual_stages", 1 + looped)
+        usual = np.array([usual_virtual_stages(name) for name in NAMED_VALUES["schedule"]])
+        numbers.setdefault("virtual_stages", usual[numbers["schedule"]])
     elif "virtual_stages" in numbers:
         interleaved = NAMED_VALUES["schedule"].index("interleaved")
         looped = numbers["virtual_stages"] > 1

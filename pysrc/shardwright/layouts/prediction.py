@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from shardwright.layouts.columns import AUTO, NAMED_VALUES, Columns
 from shardwright.layouts.evaluation import job_for
 from shardwright.layouts.layout import Layout
 from shardwright.layouts.lowering import step_timeline
+from shardwright.layouts.order import Order, names_by_rank
 from shardwright.layouts.rules import mode_rules, schedule_rules
 from shardwright.layouts.tables import block_setting
 from shardwright.layouts.workload import Workload
@@ -67,7 +69,7 @@ class LayoutPlan(Displayed):
         workload, columns = self.workload, self._columns()
         rules = [
             *mode_rules(workload, columns),
-            *schedule_rules(workload, columns, split_given=True),
+            *schedule_rules(workload, columns, split_given=True, order=self._custom_order),
         ]
         notes = [
             f"Priced as it stands, though {rule.message(columns.row(0))}"
@@ -76,24 +78,35 @@ class LayoutPlan(Displayed):
         ]
         if workload.op_times and not covers(workload.op_times, block_setting(workload, columns))[0]:
             notes.append("The measured op times do not cover this layout, so it is modelled.")
+        if self._custom_order and not self._custom_order.keeps_losses_in_order:
+            notes.append(
+                "The last stage runs its forwards out of order, so PyTorch would mix up the losses."
+            )
         return (*workload.notes, *notes)
+
+    def order(self) -> tuple[tuple[str, ...], ...]:
+        """Each pipeline rank's passes, in turn. `2F5` is stage 2's forward of micro-batch 5.
+
+        B is a whole backward, I its input gradient alone, and W its weight gradient.
+        """
+        return names_by_rank(self._job.first_order())
 
     def time_breakdown_s(self) -> dict[str, float]:
         """Where the step's time goes, for the mean stage. The parts add up to `step_time_s`."""
-        return breakdown.split_time(self.workload, self._columns(), self._job())
+        return breakdown.split_time(self.workload, self._columns(), self._job)
 
     def memory_by_stage_gib(self) -> list[dict[str, float]]:
         """What each pipeline rank holds at its peak, by category."""
-        table = self._job().memory_by_category() / GIB
+        table = self._job.memory_by_category() / GIB
         return [dict(zip(CATEGORIES, row, strict=True)) for row in table.tolist()]
 
     def timeline(self) -> Timeline:
         """The step, replayed by the engine. One rank stands for each pipeline stage."""
-        return step_timeline(self._job().lower(), self.layout.pp)
+        return step_timeline(self._job.lower(), self.layout.pp)
 
     def to_dict(self, *, detail: bool = True) -> dict[str, Any]:
         figures = {f.name: getattr(self, f.name) for f in fields(self) if f.name != "workload"}
-        figures["layout"] = self.layout.model_dump(mode="json")
+        figures["layout"] = self.layout.model_dump(mode="json", exclude_defaults=True)
         figures["step_time_range_s"] = list(self.step_time_range_s)
         if detail:
             figures["time_breakdown_s"] = self.time_breakdown_s()
@@ -122,9 +135,18 @@ class LayoutPlan(Displayed):
         size = {"gpus": self.gpus, "global_batch": self.global_batch, "seq_len": self.seq_len}
         return Columns.of(**values, **size)
 
+    @cached_property
+    def _custom_order(self) -> Order | None:
+        return None if self.layout.order is None else Order.from_rows(self.layout.order)
+
+    @cached_property
     def _job(self) -> PipelineJob:
         splits = [None, self.layout.layers_per_stage]
-        return job_for(self.workload, self._columns(), splits, np.ones(1, np.int64))[0]
+        job = job_for(self.workload, self._columns(), splits, np.ones(1, np.int64))[0]
+        if self._custom_order:
+            return job.held_to(self._custom_order.passes)
+        # Built once, so that the breakdown's cheaper variants keep this order.
+        return job.held_to(job.first_order()) if self.layout.schedule == "auto" else job
 
 
 def derived_figures(

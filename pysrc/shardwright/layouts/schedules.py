@@ -4,20 +4,47 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from shardwright.kernels.pipeline import SCHEDULES
 
-ScheduleName: TypeAlias = Literal["gpipe", "1f1b", "interleaved"]
+ScheduleName: TypeAlias = Literal[
+    "gpipe",
+    "1f1b",
+    "interleaved",
+    "looped_bfs",
+    "zb1p",
+    "interleaved_zb",
+    "zbv",
+    "dualpipev",
+    "auto",
+    "custom",
+]
+
+UNNAMED = ("auto", "custom")
+"""Their order does not follow from the pipeline's shape."""
 
 
 class Traits(NamedTuple):
-    looped: bool
+    looped: bool = False
     """Each rank holds two or more chunks."""
-    whole_rounds: bool
-    """pp must divide the number of micro-batches."""
+    v_shaped: bool = False
+    """Each rank holds one chunk on the way down the ranks, and one on the way back."""
+    any_chunks: bool = False
+    needs_pipeline: bool = True
+    in_rounds: bool = False
+    """The micro-batches go round in equal groups."""
+    needs_filling: bool = False
+    """There must be a micro-batch for each chunk."""
 
 
 _TRAITS = {
-    "gpipe": Traits(looped=False, whole_rounds=False),
-    "1f1b": Traits(looped=False, whole_rounds=False),
-    "interleaved": Traits(looped=True, whole_rounds=True),
+    "gpipe": Traits(needs_pipeline=False),
+    "1f1b": Traits(needs_pipeline=False),
+    "interleaved": Traits(looped=True, in_rounds=True),
+    "looped_bfs": Traits(looped=True),
+    "zb1p": Traits(),
+    "interleaved_zb": Traits(looped=True, in_rounds=True),
+    "zbv": Traits(looped=True, v_shaped=True),
+    "dualpipev": Traits(looped=True, v_shaped=True, needs_filling=True),
+    "auto": Traits(any_chunks=True, needs_pipeline=False),
+    "custom": Traits(any_chunks=True, needs_pipeline=False),
 }
 TRAITS = tuple(_TRAITS[name] for name in SCHEDULES)
 """In the order of the core's schedule numbers."""

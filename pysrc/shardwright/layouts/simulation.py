@@ -1,5 +1,6 @@
 """`simulate`: the time and memory of one layout."""
 
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Unpack
@@ -7,17 +8,24 @@ from typing import Any, Unpack
 from shardwright.errors import InputError
 from shardwright.files.checked import Checked, CountOrZero
 from shardwright.files.envelope import unwrap
-from shardwright.files.text import read_json
+from shardwright.files.text import PathLike, read_json
 from shardwright.hardware import GpuSource
 from shardwright.layouts.columns import AUTO, NAMED_VALUES, Columns
 from shardwright.layouts.evaluation import evaluate
 from shardwright.layouts.framework import ZeroStage
 from shardwright.layouts.layout import Batch, CpMode, Degree, RecomputeMode, Schedule, SeqLen
+from shardwright.layouts.order import Order, read_order
 from shardwright.layouts.prediction import KIND, LayoutPlan, make_plan
 from shardwright.layouts.rules import strictest_tier
-from shardwright.layouts.schedules import TRAITS
+from shardwright.layouts.schedules import TRAITS, UNNAMED
 from shardwright.layouts.workload import Options, Workload, make_workload
 from shardwright.models.transformer import ModelSource
+
+
+def usual_virtual_stages(schedule: str) -> int:
+    if schedule == "auto":
+        return AUTO
+    return 2 if TRAITS[NAMED_VALUES["schedule"].index(schedule)].looped else 1
 
 
 class Choice(Checked):
@@ -39,22 +47,25 @@ class Choice(Checked):
     sequence_parallel: bool | None = None
     cp_mode: CpMode | None = None
     shard_group: Degree | None = None
+    order: tuple[str, ...] | None = None
 
     def numbers(self, workload: Workload) -> dict[str, int]:
         """The layout's row of `Columns`."""
         rules = workload.framework.rules
         schedule = self.schedule or ("interleaved" if (self.virtual_stages or 1) > 1 else "1f1b")
-        looped = TRAITS[NAMED_VALUES["schedule"].index(schedule)].looped
+        virtual_stages = usual_virtual_stages(schedule)
+        if virtual_stages == AUTO and self.layers_per_stage:
+            virtual_stages = max(len(self.layers_per_stage) // self.pp, 1)
         defaults = {
             "schedule": schedule,
-            "virtual_stages": 2 if looped else 1,
+            "virtual_stages": virtual_stages,
             "zero_stage": rules.zero_stages[0],
             "cp_mode": rules.cp_modes[0],
         }
         given: dict[str, Any] = {
             name: defaults.get(name, AUTO) if v is None else v for name, v in self
         }
-        del given["dp"], given["layers_per_stage"]
+        del given["dp"], given["layers_per_stage"], given["order"]
         return given | {name: names.index(given[name]) for name, names in NAMED_VALUES.items()}
 
 
@@ -73,12 +84,14 @@ class Request(Checked):
         workload = self.workload
         size = {"gpus": self.gpus, "global_batch": self.global_batch, "seq_len": self.seq_len}
         columns = Columns.of(**size, **self.layout.numbers(workload))
+        order = None if self.layout.order is None else Order.from_rows(self.layout.order)
         found = evaluate(
-            workload, columns, strictest_tier(workload), [self.layout.layers_per_stage]
+            workload, columns, strictest_tier(workload), [self.layout.layers_per_stage], order=order
         )
         if found.outcomes is None:
             raise InputError(found.problem(0))
         row, index = found.variants.row(found.variant[0]), found.outcome[0]
+        row["order"] = self.layout.order
         if self.layout.dp not in (None, row["dp"]):
             note = f"dp is {row['dp']}, not {self.layout.dp}: it follows from the other degrees."
             workload = workload.replace(assumptions=(*workload.assumptions, note))
@@ -100,7 +113,7 @@ def simulate(
     cp: int | None = None,
     ep: int | None = None,
     micro_batch: int | None = None,
-    schedule: str | None = None,
+    schedule: PathLike | None = None,
     virtual_stages: int | None = None,
     zero_stage: int | None = None,
     recompute: str | None = None,
@@ -115,6 +128,7 @@ def simulate(
     """Predict the step time and memory of one layout. One that does not fit has `fits` false.
 
     `model` may also be a plan, or the path of a saved one; any keyword then changes it.
+    `schedule` is a name, "auto", or the path of a CSV in the format of PyTorch's pipelines.
 
     >>> plan = simulate("llama-3.1-8b", gpu="h100", gpus=8, global_batch=32, seq_len=4096, tp=2)
     >>> plan.layout.dp, plan.fits, simulate(plan, tp=1, zero_stage=0).fits
@@ -125,6 +139,8 @@ def simulate(
     layout |= _given(micro_batch=micro_batch, schedule=schedule, virtual_stages=virtual_stages)
     layout |= _given(zero_stage=zero_stage, shard_group=shard_group, recompute=recompute)
     layout |= _given(layers_per_stage=layers_per_stage, sequence_parallel=sequence_parallel)
+    if isinstance(schedule, os.PathLike) or Path(str(schedule)).suffix:
+        layout = _with_order(layout, read_order(layout["schedule"]))
 
     earlier = _request_of(model) if isinstance(model, LayoutPlan) else _saved_request(model)
     if earlier is not None:
@@ -155,6 +171,12 @@ def _given(**values: Any) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value is not None}
 
 
+def _with_order(layout: Mapping[str, Any], rows: tuple[str, ...]) -> dict[str, Any]:
+    order = Order.from_rows(rows)
+    shape = {"pp": order.ranks, "virtual_stages": order.virtual_stages}
+    return {**shape, **layout, "schedule": "custom", "order": rows}
+
+
 def _request_of(plan: LayoutPlan) -> Request:
     return Request(
         gpus=plan.gpus,
@@ -179,15 +201,16 @@ def _changed_layout(earlier: Choice, changes: Mapping[str, Any], *, resized: boo
     """What was chosen to suit a value is chosen afresh when that value changes."""
     chosen_for = {
         "dp": ("tp", "pp", "cp"),
-        "layers_per_stage": ("pp", "schedule", "virtual_stages"),
+        "layers_per_stage": ("pp", "schedule", "virtual_stages", "order"),
         "virtual_stages": ("schedule",),
-        "schedule": ("virtual_stages",),
+        "schedule": () if earlier.schedule in UNNAMED else ("virtual_stages",),
+        "order": ("schedule",),
         "expert_tp": ("tp", "ep"),
         "sequence_parallel": ("tp", "cp"),
     }
     changed = {name for name, value in changes.items() if value != getattr(earlier, name)}
     stale = [name for name, causes in chosen_for.items() if changed.intersection(causes)]
-    stale += ["dp"] * resized + ["schedule", "virtual_stages"] * (changes.get("pp") == 1)
+    stale += ["dp"] * resized + ["schedule", "virtual_stages", "order"] * (changes.get("pp") == 1)
     return earlier.replace(**{**dict.fromkeys(stale), **changes})
 
 

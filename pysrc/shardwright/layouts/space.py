@@ -103,6 +103,10 @@ def expert_tp_choices(workload: Workload, tp: int) -> Sequence[int]:
     return sorted({1, tp}) if workload.model.experts else [1]
 
 
+def virtual_stage_choices(workload: Workload, pp: int) -> Sequence[int]:
+    return range(1, max((workload.model.layers + 2) // pp, 2) + 1)
+
+
 class _Lister:
     """Adds a few axes at a time and drops what breaks a rule, so the lists stay short."""
 
@@ -166,13 +170,13 @@ class _Lister:
         return self._valid(c, rules.mode_rules(self._workload, c))
 
     def with_schedules(self, c: Columns) -> Columns:
-        axes, most_chunks = self._axes, self._workload.model.layers + 2
+        axes = self._axes
         schedules = _indices("schedule", axes.schedule or self._offers.schedules)
         c = c.with_each("schedule", schedules)
         c = c.with_each_of(
             "virtual_stages",
             c.pp,
-            lambda pp: axes.virtual_stages or range(1, max(most_chunks // pp, 2) + 1),
+            lambda pp: axes.virtual_stages or virtual_stage_choices(self._workload, pp),
         )
         return self._valid(c, rules.schedule_rules(self._workload, c))
 

@@ -1,0 +1,232 @@
+#include "pipeline/automatic.hpp"
+
+#include <tuple>
+
+#include "pipeline/bounds.hpp"
+#include "pipeline/dispatch.hpp"
+#include "pipeline/memory.hpp"
+#include "pipeline/partition.hpp"
+
+namespace shardwright::pipeline {
+namespace {
+
+/// How many forward passes may be dispatched for one split and placement, over all policies.
+/// It bounds the time in a way that, unlike a clock, gives the same schedule on every machine.
+constexpr std::int64_t pass_budget = 1 << 18;
+
+/// Lower is better: the fastest that fits or, if none does, the smallest.
+auto merit(const Measures& measures, Bytes limit) {
+    return std::tuple(std::max(measures.peak, limit), measures.step_time, measures.peak);
+}
+
+constexpr Measures no_result{infinity, infinity, infinity};
+
+struct Named {
+    ScheduleKind kind;
+    Schedule schedule;
+    Program program;
+    std::vector<Index> in_flight;
+};
+
+/// The named schedules that deal chunks to ranks in one way: looped, or in a V.
+using Placement = std::vector<Named>;
+
+struct Found {
+    Measures measures = no_result;
+    Schedule schedule;
+};
+
+/// Looks for the best order of one setting, split and placement.
+class OrderSearch {
+  public:
+    OrderSearch(Stages& stages, const Placement& placement, bool blocking_sends, Found& best,
+                const std::function<void()>& poll)
+        : stages_(stages),
+          placement_(placement),
+          any_(placement.front().schedule),
+          blocking_sends_(blocking_sends),
+          best_(best),
+          poll_(poll),
+          trials_left_(pass_budget / any_.chunks() / any_.micro_batches) {}
+
+    void try_named() {
+        for (const Named& named : placement_) offer(named.schedule, named.program);
+    }
+
+    void try_smallest() {
+        const Schedule schedule = one_at_a_time(any_);
+        offer(schedule, compile(schedule));
+    }
+
+    /// Refits the weight gradients of named schedules, then tunes one rule of a policy at a time.
+    void try_built() {
+        for (const Named& named : placement_) {
+            if (named.kind == ScheduleKind::gpipe || named.kind == ScheduleKind::looped_bfs)
+                continue;
+            for (double gap : {0.0, 1.0}) {
+                build(named.schedule, {.least_gap = gap, .follows_guide = true});
+            }
+        }
+        for (std::size_t before = -1; before != tried_.size();) {
+            before = tried_.size();
+            vary(&Policy::depth, {1.5, 1.0, 2.0, 0.75, 1.25, 0.5, 4.0});
+            vary(&Policy::preference,
+                 {Preference::alternate, Preference::backward, Preference::forward});
+            vary(&Policy::backlog, {1.0, 0.0, 0.25, 2.0, infinity});
+            vary(&Policy::least_gap, {0.0, 0.5, 1.0});
+            if (any_.chunks() > any_.ranks()) vary(&Policy::oldest_first, {true, false});
+        }
+    }
+
+  private:
+    bool beats(const Measures& a, const Measures& b) const {
+        const Bytes limit = stages_.setting().step.memory_limit;
+        return merit(a, limit) < merit(b, limit);
+    }
+
+    Measures offer(const Schedule& schedule, const Program& program) {
+        poll_();
+        Measures measures;
+        replay(schedule, program, blocking_sends_, {&stages_, 1}, {&measures, 1});
+        if (beats(measures, best_.measures)) best_ = {measures, schedule};
+        return measures;
+    }
+
+    Measures build(const Schedule& guide, const Policy& policy) {
+        if (trials_left_-- <= 0) return no_result;
+        const auto schedule = dispatch(stages_, guide, blocking_sends_, policy);
+        return schedule ? offer(*schedule, compile(*schedule)) : no_result;
+    }
+
+    template <class Value>
+    void vary(Value Policy::* rule, std::initializer_list<Value> values) {
+        for (Value value : values) {
+            Policy policy = policy_;
+            policy.*rule = value;
+            if (std::ranges::find(tried_, policy) != tried_.end()) continue;
+            tried_.push_back(policy);
+            const Measures measures = build(any_, policy);
+            if (beats(measures, policy_measures_)) policy_ = policy, policy_measures_ = measures;
+        }
+    }
+
+    Stages& stages_;
+    const Placement& placement_;
+    const Schedule& any_;
+    const bool blocking_sends_;
+    Found& best_;
+    const std::function<void()>& poll_;
+    std::int64_t trials_left_;
+    std::vector<Policy> tried_;
+    Policy policy_;
+    Measures policy_measures_ = no_result;
+};
+
+class Builder {
+  public:
+    Builder(const Job& job, const Pipeline& pipeline, const std::function<void()>& poll)
+        : job_(job), pipeline_(pipeline), poll_(poll) {
+        for (Index kind = 0; kind < named_kinds; ++kind) {
+            Pipeline named = pipeline;
+            named.kind = ScheduleKind(kind);
+            if (exists(named.kind, named.shape)) add_named(named);
+        }
+    }
+
+    std::vector<Split> splits_for(const Setting& setting) const {
+        if (Split fixed = job_.fixed_split(pipeline_); !fixed.empty()) return {fixed};
+        std::vector<Split> splits;
+        const auto add = [&](const Split& split) {
+            if (std::ranges::find(splits, split) == splits.end()) splits.push_back(split);
+        };
+        for (const Placement& placement : placements_) {
+            for (const Named& named : placement) {
+                const Partitioner partitioner(named.schedule, named.in_flight);
+                const Split balanced = partitioner.balanced(setting);
+                add(balanced);
+                const Stages stages(setting, named.schedule, balanced);
+                const Bytes memory = memory_bound(stages, named.schedule, named.in_flight);
+                if (memory <= setting.step.memory_limit) continue;
+                if (const auto lean = partitioner.within_memory(setting)) add(*lean);
+            }
+        }
+        const Index chunks = pipeline_.shape.chunks();
+        if (setting.layers() % chunks == 0) add(even_split(setting.layers(), chunks));
+        return splits;
+    }
+
+    /// Placements whose bounds pass a cutoff are left out, so there may be no result.
+    Found best_order(const Setting& setting, const Split& split, Attempt cutoffs) const {
+        const Bytes limit = setting.step.memory_limit;
+        const std::vector<Index> one_each(split.size(), 1);
+        Found best;
+        for (const Placement& placement : placements_) {
+            const Schedule& any = placement.front().schedule;
+            Stages stages(setting, any, split);
+            const Bytes memory = memory_bound(stages, any, one_each);
+            if (memory > cutoffs.memory_cutoff) continue;
+            OrderSearch search(stages, placement, pipeline_.blocking_sends, best, poll_);
+            if (job_.forward_only) {
+                search.try_named();
+                continue;
+            }
+            const Seconds time = any_order_time_bound(stages, any, pipeline_.blocking_sends);
+            if (time > cutoffs.time_cutoff) continue;
+            search.try_named();
+            const bool can_gain = best.measures.peak > limit || time <= best.measures.step_time;
+            if (can_gain && memory <= limit && any.ranks() > 1) search.try_built();
+            if (best.measures.peak > limit) search.try_smallest();
+        }
+        return best;
+    }
+
+  private:
+    void add_named(const Pipeline& pipeline) {
+        poll_();
+        const Schedule schedule = job_.schedule_of(pipeline);
+        if (placements_.empty() ||
+            placements_.back().front().schedule.rank_of_chunk != schedule.rank_of_chunk) {
+            placements_.emplace_back();
+        }
+        placements_.back().push_back(
+            {pipeline.kind, schedule, compile(schedule), most_in_flight(schedule)});
+    }
+
+    const Job& job_;
+    const Pipeline& pipeline_;
+    const std::function<void()>& poll_;
+    std::vector<Placement> placements_;
+};
+
+}  // namespace
+
+std::vector<Outcome> evaluate_automatic(const Job& job, Index pipeline,
+                                        std::span<const Attempt> attempts,
+                                        const std::function<void()>& poll) {
+    const Builder builder(job, job.pipelines[pipeline], poll);
+    std::vector<Outcome> outcomes;
+    for (Attempt attempt : attempts) {
+        poll();
+        const Setting setting = job.tables[attempt.setting];
+        const Bytes limit = setting.step.memory_limit;
+        Outcome best{pipeline, attempt.setting, no_result, false, {}};
+        for (const Split& split : builder.splits_for(setting)) {
+            const Measures measures = builder.best_order(setting, split, attempt).measures;
+            if (merit(measures, limit) >= merit(best.measures, limit)) continue;
+            best = {pipeline, attempt.setting, measures, measures.peak <= limit, split};
+            if (best.fits) attempt.time_cutoff = std::min(attempt.time_cutoff, measures.step_time);
+        }
+        if (!best.split.empty()) outcomes.push_back(std::move(best));
+    }
+    return outcomes;
+}
+
+Schedule automatic_schedule(const Job& job, const Pipeline& pipeline,
+                            const std::function<void()>& poll) {
+    const Index setting = pipeline.first_setting;
+    return Builder(job, pipeline, poll)
+        .best_order(job.tables[setting], job.fixed_split(pipeline), {setting})
+        .schedule;
+}
+
+}  // namespace shardwright::pipeline
