@@ -24,7 +24,7 @@ from shardwright.models.transformer import ModelSource
 _SIZE = ("gpus", "global_batch", "seq_len")
 COLUMNS = (
     *_SIZE,
-    *(name for name in Choice.model_fields if name not in ("dp", "layers_per_stage")),
+    *(name for name in Choice.model_fields if name not in ("dp", "layers_per_stage", "order")),
 )
 """What may differ from row to row."""
 
