@@ -33,18 +33,6 @@ Seconds host_time(const UnitCost& unit, Work work) {
 
 }  // namespace
 
-std::vector<Chunk> cut(const Setting& setting, const Split& split) {
-    std::vector<Chunk> chunks;
-    chunks.reserve(split.size());
-    std::size_t first = 0;
-    for (Index layers : split) {
-        const bool is_last = chunks.size() + 1 == split.size();
-        chunks.push_back({setting.layer_unit.subspan(first, layers), chunks.empty(), is_last});
-        first += layers;
-    }
-    return chunks;
-}
-
 void time_pass(const Setting& setting, const Chunk& chunk, PassKind kind,
                std::vector<UnitTimes>& times) {
     const StepCost& step = setting.step;

@@ -17,11 +17,6 @@ struct Chunk {
     bool has_embedding;
     bool has_head;
 
-    bool operator==(const Chunk& other) const {
-        return has_embedding == other.has_embedding && has_head == other.has_head &&
-               std::ranges::equal(blocks, other.blocks);
-    }
-
     /// Calls `visit(unit index)` in forward order.
     template <class Visit>
     void for_each_unit(Visit visit) const {
@@ -30,8 +25,6 @@ struct Chunk {
         if (has_head) visit(head_unit);
     }
 };
-
-std::vector<Chunk> cut(const Setting& setting, const Split& split);
 
 /// One unit's part in a pass.
 struct UnitTimes {

@@ -9,13 +9,28 @@
 namespace shardwright::pipeline {
 namespace {
 
+/// The schedule with all but one period of its steady state left out, where it has a simple one.
+/// Each rank passes through the same states of memory, and ends on the same kind of pass.
+Schedule outline_of(const Job& job, const Pipeline& pipeline) {
+    const auto [ranks, virtual_stages, micro_batches] = pipeline.shape;
+    Index kept = micro_batches;
+    if (pipeline.kind == ScheduleKind::one_f_one_b) kept = ranks;
+    if (pipeline.kind == ScheduleKind::interleaved && micro_batches % ranks == 0) kept = 3 * ranks;
+
+    Pipeline shorter = pipeline;
+    if (!job.forward_only) shorter.shape.micro_batches = std::min(kept, micro_batches);
+    Schedule outline = job.schedule_of(shorter);
+    outline.micro_batches = micro_batches;
+    return outline;
+}
+
 class Evaluator {
   public:
     Evaluator(const Job& job, Index index)
         : job_(job),
           index_(index),
           pipeline_(job.pipelines[index]),
-          schedule_(job.schedule_of(pipeline_)),
+          schedule_(outline_of(job, pipeline_)),
           in_flight_(most_in_flight(schedule_)),
           partitioner_(schedule_, in_flight_),
           fixed_split_(job.fixed_split(pipeline_)) {
@@ -62,7 +77,7 @@ class Evaluator {
 
     void flush() {
         if (waiting_.empty()) return;
-        if (program_.instructions.empty()) program_ = compile(schedule_);
+        if (program_.instructions.empty()) program_ = compile(job_.schedule_of(pipeline_));
         std::array<Measures, lanes> measures;
         replay(schedule_, program_, pipeline_.blocking_sends, waiting_, measures);
         for (std::size_t lane = 0; lane < waiting_.size(); ++lane) {
@@ -88,7 +103,7 @@ class Evaluator {
     const Job& job_;
     const Index index_;
     const Pipeline& pipeline_;
-    const Schedule schedule_;
+    const Schedule schedule_;  ///< only its outline: most pipelines never reach a replay
     const std::vector<Index> in_flight_;
     const Partitioner partitioner_;
     const Split fixed_split_;

@@ -1,8 +1,6 @@
 #include "pipeline/replay.hpp"
 
-#include <memory>
-
-#include "pipeline/memory.hpp"
+#include <cstdint>
 
 namespace shardwright::pipeline {
 namespace {
@@ -10,76 +8,120 @@ namespace {
 /// Two lanes: the vector width that every x86-64 and Arm processor has.
 using Pair = double __attribute__((vector_size(16)));
 
-Pair later(Pair a, Pair b) { return a > b ? a : b; }
+/// Vectors go by reference, as passing wide ones by value depends on the instruction set.
+template <class Vector>
+[[gnu::always_inline]] inline void raise(Vector& value, const Vector& floor) {
+    value = value > floor ? value : floor;
+}
 
-struct PassLanes {
-    Pair compute_after_start, send;
-    Pair rise, net;  ///< memory while the pass runs, and after it, over that before it
-    Pair compute_after_link, link_after_start, link_after_link;
-};
-
-struct RankLanes {
-    Pair compute, link, sender;  ///< when each stream comes free
-    Pair held, peak;
-};
-
-template <std::size_t pairs>
+/// Replays `width` vectors of settings.
+template <class Vector, std::size_t width>
 class Replay {
   public:
     Replay(const Schedule& schedule, const Program& program, std::span<Stages> settings)
-        : program_(program),
+        : schedule_(schedule),
+          program_(program),
           settings_(settings),
-          passes_(new PassLanes[std::size_t(schedule.chunks()) * pass_kinds * pairs]),
-          uses_link_(schedule.chunks() * pass_kinds),
-          ranks_(schedule.ranks() * pairs),
+          routes_(schedule.chunks()),
+          ranks_(schedule.ranks()),
           // The first mailbox stays at time 0, for passes whose input is already there.
-          mailboxes_((program.mailboxes + 1) * pairs) {
-        for (Index kind = 0; kind < pass_kinds; ++kind) {
-            if (!program.uses(PassKind(kind))) continue;
-            for (Index chunk = 0; chunk < schedule.chunks(); ++chunk) load(chunk, PassKind(kind));
+          mailboxes_(program.mailboxes + 1) {
+        load_passes();
+        load_sends();
+    }
+
+    [[gnu::always_inline]] void run(bool blocking_sends, std::span<Measures> results) {
+        blocking_sends ? run_times<true>() : run_times<false>();
+        run_memory();
+        for (std::size_t lane = 0; lane < settings_.size(); ++lane) results[lane] = measures(lane);
+    }
+
+  private:
+    static constexpr std::size_t per_vector = sizeof(Vector) / sizeof(double);
+
+    struct alignas(sizeof(Vector)) Lanes {
+        Vector part[width];
+
+        double get(std::size_t lane) const { return part[lane / per_vector][lane % per_vector]; }
+        void set(std::size_t lane, double to) { part[lane / per_vector][lane % per_vector] = to; }
+    };
+    struct Pass {
+        Lanes compute_after_start, compute_after_link, link_after_start, link_after_link;
+        Lanes rise, net;
+        bool uses_link;
+    };
+    struct Rank {
+        Lanes compute, link, sender;  ///< when each stream comes free
+        Lanes peak;
+    };
+    /// Where a chunk's costs are. Chunks share them, so that the tables stay in the nearest cache.
+    struct Route {
+        Index passes;
+        Index send[2];  ///< onward, and back
+    };
+
+    template <bool blocking_sends>
+    [[gnu::always_inline]] void run_times() {
+        const Route* const routes = routes_.data();
+        const Pass* const passes = passes_.data();
+        const Lanes* const sends = sends_.data();
+        Rank* const ranks = ranks_.data();
+        Lanes* const mailboxes = mailboxes_.data() + 1;
+        for (const Instruction& instruction : program_.instructions) {
+            const Route& route = routes[instruction.chunk];
+            const Pass& pass = passes[route.passes + slot_[Index(instruction.kind)]];
+            Rank& rank = ranks[instruction.rank];
+
+            Vector finish[width];
+            for (std::size_t i = 0; i < width; ++i) {
+                Vector start = rank.compute.part[i];
+                raise(start, mailboxes[instruction.inbox].part[i]);
+                finish[i] = start + pass.compute_after_start.part[i];
+                if (!pass.uses_link) continue;
+                Vector link = rank.link.part[i];
+                raise(finish[i], link + pass.compute_after_link.part[i]);
+                link += pass.link_after_link.part[i];
+                raise(link, start + pass.link_after_start.part[i]);
+                rank.link.part[i] = link;
+            }
+            if (instruction.outbox != none) {
+                const Lanes& send = sends[route.send[instruction.kind > PassKind::first_forward]];
+                for (std::size_t i = 0; i < width; ++i) {
+                    Vector arrival = finish[i];
+                    if (!blocking_sends) raise(arrival, rank.sender.part[i]);
+                    arrival += send.part[i];
+                    mailboxes[instruction.outbox].part[i] = arrival;
+                    (blocking_sends ? finish[i] : rank.sender.part[i]) = arrival;
+                }
+            }
+            for (std::size_t i = 0; i < width; ++i) rank.compute.part[i] = finish[i];
         }
     }
 
-    void run(bool blocking_sends) {
-        for (const Instruction& instruction : program_.instructions) {
-            const std::size_t row = instruction.chunk * pass_kinds + Index(instruction.kind);
-            const PassLanes* __restrict pass = &passes_[row * pairs];
-            RankLanes* __restrict rank = &ranks_[instruction.rank * pairs];
-            const Pair* inbox = &mailboxes_[(instruction.inbox + 1) * pairs];
-            const bool uses_link = uses_link_[row];
-
-            for (std::size_t p = 0; p < pairs; ++p) {
-                const Pair start = later(rank[p].compute, inbox[p]);
-                Pair finish = start + pass[p].compute_after_start;
-                if (uses_link) {
-                    const Pair link = rank[p].link;
-                    finish = later(finish, link + pass[p].compute_after_link);
-                    rank[p].link =
-                        later(start + pass[p].link_after_start, link + pass[p].link_after_link);
+    /// A rank's memory follows from its own order alone.
+    [[gnu::always_inline]] void run_memory() {
+        for (Index index = 0; index < schedule_.ranks(); ++index) {
+            Vector held[width] = {}, peak[width] = {};
+            for (const Op& op : schedule_.ops[index]) {
+                const Pass& pass = passes_[routes_[op.chunk].passes + work_slot_[Index(op.work)]];
+                for (std::size_t i = 0; i < width; ++i) {
+                    raise(peak[i], held[i] + pass.rise.part[i]);
+                    held[i] += pass.net.part[i];
                 }
-                rank[p].compute = finish;
-                rank[p].peak = later(rank[p].peak, rank[p].held + pass[p].rise);
-                rank[p].held += pass[p].net;
             }
-            if (instruction.outbox == none) continue;
-            Pair* outbox = &mailboxes_[(instruction.outbox + 1) * pairs];
-            for (std::size_t p = 0; p < pairs; ++p) {
-                const Pair arrival = later(rank[p].sender, rank[p].compute) + pass[p].send;
-                outbox[p] = rank[p].sender = arrival;
-                if (blocking_sends) rank[p].compute = arrival;
-            }
+            for (std::size_t i = 0; i < width; ++i) ranks_[index].peak.part[i] = peak[i];
         }
     }
 
     Measures measures(std::size_t lane) const {
         const Stages& stages = settings_[lane];
         Measures result{0, 0, 0};
-        for (std::size_t index = 0; index < ranks_.size() / pairs; ++index) {
-            const RankLanes& rank = ranks_[index * pairs + lane / 2];
-            const RankTotals& totals = stages.rank(Index(index));
-            const Seconds done = later(rank.compute, rank.link)[lane % 2] + totals.late_reduce;
-            const Bytes peak = totals.resident() + rank.peak[lane % 2];
-            result.step_time = std::max(result.step_time, done);
+        for (Index index = 0; index < schedule_.ranks(); ++index) {
+            const Rank& rank = ranks_[index];
+            const RankTotals& totals = stages.rank(index);
+            const Seconds done = std::max(rank.compute.get(lane), rank.link.get(lane));
+            const Bytes peak = totals.resident() + rank.peak.get(lane);
+            result.step_time = std::max(result.step_time, done + totals.late_reduce);
             result.peak = std::max(result.peak, peak);
             if (index == 0) result.first_rank_peak = peak;
         }
@@ -87,48 +129,118 @@ class Replay {
         return result;
     }
 
-  private:
-    void load(Index chunk, PassKind kind) {
-        const std::size_t row = chunk * pass_kinds + Index(kind);
-        for (std::size_t lane = 0; lane < 2 * pairs; ++lane) {
-            Stages& stages = settings_[std::min(lane, settings_.size() - 1)];
-            const auto& [compute, link] = stages.pass(chunk, kind);
-            const PassMemory memory = pass_memory(stages.totals(chunk), work_of(kind));
-            PassLanes& pass = passes_[row * pairs + lane / 2];
-            const std::size_t side = lane % 2;
-            pass.compute_after_start[side] = compute.after_start;
-            pass.compute_after_link[side] = compute.after_link;
-            pass.link_after_start[side] = link.after_start;
-            pass.link_after_link[side] = link.after_link;
-            pass.send[side] = stages.send(chunk, work_of(kind));
-            pass.rise[side] = total(memory.takes);
-            pass.net[side] = total(memory.takes) - total(memory.returns);
-            uses_link_[row] |= link.after_link > 0;
+    void load_passes() {
+        Index slots = 0;
+        for (Index kind = 0; kind < pass_kinds; ++kind) {
+            if (!program_.uses(PassKind(kind))) continue;
+            slot_[kind] = work_slot_[Index(work_of(PassKind(kind)))] = slots++;
+        }
+
+        static_assert(max_chunks <= 1 << 16);
+        using Classes = std::array<std::uint16_t, width * per_vector>;
+        std::vector<Classes> known;
+        std::vector<Index> examples;
+        for (Index chunk = 0; chunk < schedule_.chunks(); ++chunk) {
+            Classes classes = {};
+            for (std::size_t lane = 0; lane < settings_.size(); ++lane) {
+                classes[lane] = std::uint16_t(settings_[lane].class_of(chunk));
+            }
+            const auto found = std::ranges::find(known, classes);
+            routes_[chunk].passes = Index(found - known.begin()) * slots;
+            if (found == known.end()) known.push_back(classes), examples.push_back(chunk);
+        }
+
+        passes_.resize(examples.size() * slots);
+        for (Index chunk : examples) {
+            for (Index kind = 0; kind < pass_kinds; ++kind) {
+                if (program_.uses(PassKind(kind))) load_pass(chunk, PassKind(kind));
+            }
         }
     }
 
+    void load_pass(Index chunk, PassKind kind) {
+        Pass& pass = passes_[routes_[chunk].passes + slot_[Index(kind)]];
+        for (std::size_t lane = 0; lane < settings_.size(); ++lane) {
+            const auto& [compute, link] = settings_[lane].pass(chunk, kind);
+            const Growth& growth = settings_[lane].growth(chunk, work_of(kind));
+            pass.compute_after_start.set(lane, compute.after_start);
+            pass.compute_after_link.set(lane, compute.after_link);
+            pass.link_after_start.set(lane, link.after_start);
+            pass.link_after_link.set(lane, link.after_link);
+            pass.rise.set(lane, growth.rise);
+            pass.net.set(lane, growth.net);
+            pass.uses_link |= link.after_link > 0;
+        }
+    }
+
+    /// A send costs the same in both directions, and on each loop through the ranks.
+    void load_sends() {
+        const auto& rank_of = schedule_.rank_of_chunk;
+        sends_.reserve(schedule_.ranks());
+        for (Index chunk = 0; chunk + 1 < schedule_.chunks(); ++chunk) {
+            const Index earlier = chunk - schedule_.ranks();
+            Index& row = routes_[chunk].send[0];
+            if (earlier >= 0 && rank_of[earlier] == rank_of[chunk] &&
+                rank_of[earlier + 1] == rank_of[chunk + 1]) {
+                row = routes_[earlier].send[0];
+            } else {
+                row = Index(sends_.size());
+                Lanes& send = sends_.emplace_back();
+                for (std::size_t lane = 0; lane < settings_.size(); ++lane) {
+                    send.set(lane, settings_[lane].send(chunk, Work::forward));
+                }
+            }
+            routes_[chunk + 1].send[1] = row;
+        }
+    }
+
+    const Schedule& schedule_;
     const Program& program_;
     std::span<Stages> settings_;
-    std::unique_ptr<PassLanes[]> passes_;  ///< [chunk, kind, pair]; only the kinds in use are set
-    std::vector<char> uses_link_;
-    std::vector<RankLanes> ranks_;
-    std::vector<Pair> mailboxes_;
+    std::array<Index, pass_kinds> slot_ = {};  ///< each kind's place among those in use
+    std::array<Index, work_kinds> work_slot_ = {};
+    std::vector<Route> routes_;
+    std::vector<Pass> passes_;
+    std::vector<Lanes> sends_;
+    std::vector<Rank> ranks_;
+    std::vector<Lanes> mailboxes_;
 };
+
+template <class Vector>
+[[gnu::always_inline]] inline void replay_with(const Schedule& schedule, const Program& program,
+                                               bool blocking_sends, std::span<Stages> settings,
+                                               std::span<Measures> results) {
+    constexpr std::size_t per_vector = sizeof(Vector) / sizeof(double);
+    if (settings.size() <= per_vector) {
+        Replay<Vector, 1>(schedule, program, settings).run(blocking_sends, results);
+    } else if (settings.size() <= 2 * per_vector) {
+        Replay<Vector, 2>(schedule, program, settings).run(blocking_sends, results);
+    } else {
+        Replay<Vector, lanes / per_vector>(schedule, program, settings)
+            .run(blocking_sends, results);
+    }
+}
+
+#ifdef __x86_64__
+/// Sums and maxima are the same at any width, so this changes no result.
+[[gnu::target("avx2")]] void replay_avx2(const Schedule& schedule, const Program& program,
+                                         bool blocking_sends, std::span<Stages> settings,
+                                         std::span<Measures> results) {
+    using Quad = double __attribute__((vector_size(32)));
+    replay_with<Quad>(schedule, program, blocking_sends, settings, results);
+}
+#endif
 
 }  // namespace
 
 void replay(const Schedule& schedule, const Program& program, bool blocking_sends,
             std::span<Stages> settings, std::span<Measures> results) {
-    const auto finish = [&](auto&& run) {
-        run.run(blocking_sends);
-        for (std::size_t lane = 0; lane < settings.size(); ++lane)
-            results[lane] = run.measures(lane);
-    };
-    if (settings.size() <= 2) {
-        finish(Replay<1>(schedule, program, settings));
-    } else {
-        finish(Replay<lanes / 2>(schedule, program, settings));
+#ifdef __x86_64__
+    if (settings.size() > 2 && __builtin_cpu_supports("avx2")) {
+        return replay_avx2(schedule, program, blocking_sends, settings, results);
     }
+#endif
+    replay_with<Pair>(schedule, program, blocking_sends, settings, results);
 }
 
 }  // namespace shardwright::pipeline

@@ -16,6 +16,13 @@ struct RankTotals {
     Bytes resident() const { return weights + gradients + optimizer_state + buffers; }
 };
 
+/// A rank's memory while a pass runs, and after it, over that before it.
+struct Growth {
+    Bytes rise, net;
+};
+
+inline constexpr Index work_kinds = 4;
+
 /// A setting cut into chunks and dealt to ranks. Equal chunks are priced once, and only on demand.
 class Stages {
   public:
@@ -26,6 +33,15 @@ class Stages {
     const Chunk& chunk(Index index) const { return priced(index).chunk; }
     const ChunkTotals& totals(Index chunk) const { return priced(chunk).totals; }
     const RankTotals& rank(Index index) const { return ranks_[index]; }
+
+    /// Chunks of one class hold the same units.
+    Index class_of(Index chunk) const { return which_[chunk]; }
+
+    const Growth& growth(Index chunk, Work work) {
+        auto& known = distinct_[which_[chunk]].growths[Index(work)];
+        if (!known) known = measure_growth(chunk, work);
+        return *known;
+    }
 
     const Streams<Delay>& pass(Index chunk, PassKind kind) {
         auto& known = distinct_[which_[chunk]].passes[Index(kind)];
@@ -44,10 +60,12 @@ class Stages {
         Chunk chunk;
         ChunkTotals totals;
         std::array<std::optional<Streams<Delay>>, pass_kinds> passes = {};
+        std::array<std::optional<Growth>, work_kinds> growths = {};
     };
 
     const Priced& priced(Index chunk) const { return distinct_[which_[chunk]]; }
     Streams<Delay> summarise(Index chunk, PassKind kind);
+    Growth measure_growth(Index chunk, Work work) const;
 
     Setting setting_;
     std::span<const Index> rank_of_chunk_;
