@@ -15,6 +15,7 @@ PYBIND11_MODULE(_core, module) {
     });
 
     bind_burst(module);
+    bind_c_api(module);
     bind_engine(module);
     bind_pipeline(module);
     bind_sharding(module);

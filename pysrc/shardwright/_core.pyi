@@ -6,6 +6,9 @@ from numpy.typing import NDArray
 _Floats: TypeAlias = NDArray[np.float64]
 _Indices: TypeAlias = NDArray[np.int32]
 
+# c_api
+C_API: object
+
 # burst
 DEFAULT_WORK_CAP: int
 MAX_TABLE_ENTRIES: int
