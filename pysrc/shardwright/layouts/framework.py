@@ -20,6 +20,7 @@ DEFAULT_FRAMEWORK = "megatron"
 GENERAL_FRAMEWORK = "general"
 
 Axis: TypeAlias = Literal["tp", "cp", "dp", "pp"]
+Combined: TypeAlias = Literal["tp", "pp", "cp", "ep", "zero_stage"]
 ZeroStage: TypeAlias = Annotated[int, Field(ge=0, le=3)]
 ContextMode: TypeAlias = Literal["ring", "all_to_all"]
 GradientPrecision: TypeAlias = Literal["fp32", "bf16"]
@@ -46,6 +47,9 @@ class Rules(Checked):
     uneven_stages: bool
     pipelined_tied_embeddings: bool
     ep_at_least_tp: bool
+    shards_hold_cp_and_ep: bool
+    ring_with_sinks: bool
+    never_together: tuple[Annotated[dict[Combined, Count], Field(min_length=1)], ...]
 
 
 class Behaviour(Checked):

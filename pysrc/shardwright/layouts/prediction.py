@@ -15,10 +15,11 @@ from shardwright.kernels.pipeline import CATEGORIES, PipelineJob
 from shardwright.layouts import breakdown, describe
 from shardwright.layouts.columns import AUTO, NAMED_VALUES, Columns
 from shardwright.layouts.evaluation import job_for
+from shardwright.layouts.framework import Framework
 from shardwright.layouts.layout import Layout
 from shardwright.layouts.lowering import step_timeline
 from shardwright.layouts.order import Order, names_by_rank
-from shardwright.layouts.rules import mode_rules, schedule_rules
+from shardwright.layouts.rules import all_rules
 from shardwright.layouts.tables import block_setting
 from shardwright.layouts.workload import Workload
 from shardwright.timeline import Timeline
@@ -67,15 +68,8 @@ class LayoutPlan(Displayed):
     def notes(self) -> tuple[str, ...]:
         """What was assumed, and what the framework could not run."""
         workload, columns = self.workload, self._columns()
-        rules = [
-            *mode_rules(workload, columns),
-            *schedule_rules(workload, columns, split_given=True, order=self._custom_order),
-        ]
-        notes = [
-            f"Priced as it stands, though {rule.message(columns.row(0))}"
-            for rule in rules
-            if not rule.holds[0]
-        ]
+        broken = self.broken_rules(workload.framework)
+        notes = [f"Priced as it stands, though {message}" for message in broken]
         if workload.op_times and not covers(workload.op_times, block_setting(workload, columns))[0]:
             notes.append("The measured op times do not cover this layout, so it is modelled.")
         if self._custom_order and not self._custom_order.keeps_losses_in_order:
@@ -90,6 +84,12 @@ class LayoutPlan(Displayed):
         B is a whole backward, I its input gradient alone, and W its weight gradient.
         """
         return names_by_rank(self._job.first_order())
+
+    def broken_rules(self, framework: Framework) -> list[str]:
+        """Why that framework could not run this layout; empty if it could."""
+        workload, columns = self.workload.replace(framework=framework), self._columns()
+        rules = all_rules(workload, columns, split_given=True, order=self._custom_order)
+        return [rule.message(columns.row(0)) for rule in rules if not rule.holds[0]]
 
     def time_breakdown_s(self) -> dict[str, float]:
         """Where the step's time goes, for the mean stage. The parts add up to `step_time_s`."""

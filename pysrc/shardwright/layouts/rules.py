@@ -214,6 +214,7 @@ def mode_rules(workload: Workload, c: Columns) -> Iterator[Rule]:
         "Lower zero_stage or use pp 1",
         Tier.FRAMEWORK,
     )
+    yield from _combination_rules(workload, c, by_heads)
     yield _offered(workload, c, "zero_stage", rules.zero_stages)
     yield _offered(workload, c, "recompute", rules.recompute)
     yield _offered(workload, c, "cp_mode", rules.cp_modes, unless=c.cp == 1)
@@ -329,6 +330,31 @@ def _order_rules(workload: Workload, c: Columns, order: Order | None) -> Iterato
         "",
         "Add them, or use forward_only",
     )
+
+
+def _combination_rules(workload: Workload, c: Columns, by_heads: Flags) -> Iterator[Rule]:
+    rules, title = workload.framework.rules, workload.framework.title
+    if rules.shards_hold_cp_and_ep:
+        shards = np.where(c.shard_group == AUTO, c.data_group, c.shard_group)
+        shards = np.where(c.zero_stage > 0, shards, 1)
+        yield Rule(
+            (shards % c.cp == 0) & (shards * c.tp % c.ep == 0),
+            f"in {title}, cp must divide the ranks that ZeRO shards over, and ep those times tp",
+            "zero_stage tp cp ep",
+            "Use zero_stage 2 or 3, with a larger shard_group or none",
+            Tier.FRAMEWORK,
+        )
+    if workload.model.attention_sinks and not rules.ring_with_sinks:
+        text, fix = f"{title} has no ring for attention sinks", "Use cp 1, or cp_mode all_to_all"
+        yield Rule((c.cp == 1) | by_heads, text, "cp", fix, Tier.FEATURE)
+    for least in rules.never_together:
+        yield Rule(
+            np.logical_or.reduce([getattr(c, name) < value for name, value in least.items()]),
+            f"{title} cannot combine {', '.join(f'{name} {n}+' for name, n in least.items())}",
+            " ".join(least),
+            "Lower one of them",
+            Tier.FEATURE,
+        )
 
 
 def _supported_axis(workload: Workload, c: Columns, axis: str) -> Rule:

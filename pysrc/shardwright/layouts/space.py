@@ -190,7 +190,7 @@ class _Lister:
     def _valid(self, c: Columns, applying: Iterable[rules.Rule]) -> Columns:
         alive, strictest = np.ones(len(c), np.bool_), rules.strictest_tier(self._workload)
         for rule in applying:
-            if rule.tier > strictest:
+            if rule.tier > strictest and set(rule.shown.split()) <= self._axes.pins.keys():
                 continue
             if not (left := alive & rule.holds).any():
                 raise InputError(f"no layout is valid: {rule.message(c.row(int(alive.argmax())))}")
