@@ -4,7 +4,7 @@ from shardwright.burst import BurstPlan, plan_burst
 from shardwright.calibration.calibrating import calibrate
 from shardwright.calibration.validation import validate
 from shardwright.errors import InputError, NothingFitsError, ShardwrightError
-from shardwright.export import Plan, load_plan
+from shardwright.export import Export, Plan, PlanComparison, compare_plans, export_plan, load_plan
 from shardwright.hardware import Calibration, Hardware, OpTimes, load_calibration, load_hardware
 from shardwright.layouts import Layout, LayoutPlan, LayoutSearch, plan, simulate, simulate_many
 from shardwright.models.graph import GraphBuilder, LayerGraph, load_graph
@@ -32,6 +32,7 @@ memory_timeline = taking_factories(memory_timeline, counts_in_half)
 __all__ = [
     "BurstPlan",
     "Calibration",
+    "Export",
     "GraphBuilder",
     "Hardware",
     "InputError",
@@ -43,6 +44,7 @@ __all__ = [
     "NothingFitsError",
     "OpTimes",
     "Plan",
+    "PlanComparison",
     "ShardingPlan",
     "ShardwrightError",
     "Sweep",
@@ -51,6 +53,8 @@ __all__ = [
     "Transformer",
     "apply_sharding",
     "calibrate",
+    "compare_plans",
+    "export_plan",
     "from_torch",
     "load_calibration",
     "load_graph",

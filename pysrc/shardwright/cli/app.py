@@ -7,6 +7,8 @@ from typing import Annotated
 import typer
 
 from shardwright.cli.burst import burst
+from shardwright.cli.compare import compare
+from shardwright.cli.export import export
 from shardwright.cli.listing import list_built_ins
 from shardwright.cli.memory import memory
 from shardwright.cli.plan import plan
@@ -27,6 +29,8 @@ app.command()(burst)
 app.command()(profile)
 app.command()(shard)
 app.command()(memory)
+app.command()(export)
+app.command()(compare)
 app.command()(sweep)
 app.command("list")(list_built_ins)
 

@@ -15,9 +15,13 @@ class Result(Protocol):
     def sections(self) -> Sequence[Section]: ...
 
 
+def print_json(value: object) -> None:
+    print(json.dumps(value, indent=2, allow_nan=False))
+
+
 def show(result: Result, *, as_json: bool) -> None:
     if as_json:
-        print(json.dumps(result.to_dict(), indent=2, allow_nan=False))
+        print_json(result.to_dict())
         return
     console = Console(highlight=False)
     if not console.is_terminal:

@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 from shardwright import layouts
 from shardwright.cli import options
-from shardwright.cli.output import show
+from shardwright.cli.export import Exporting, ExportOut, ExportTo
 from shardwright.cli.values import parse_pins, parse_values
 from shardwright.cli.workload import MODEL_HELP, with_workload_options
 from shardwright.files.display import Displayed, Section
@@ -70,6 +70,8 @@ def plan(
     shard_group: Limit = None,
     sequence_parallel: Annotated[bool | None, Option(rich_help_panel=LIMITS)] = None,
     out: options.Out = None,
+    export: ExportTo = None,
+    export_out: ExportOut = None,
     as_json: options.Json = False,
     **workload: Any,
 ) -> None:
@@ -80,6 +82,9 @@ def plan(
       shardwright plan llama-3.1-70b --gpu h100 --gpus 64 --global-batch 256 --seq-len 8192
       shardwright plan mixtral-8x7b --gpu b200 --gpus 96 --global-batch 480-576 --seq-len 4096
     """
+    exporting = Exporting(export, export_out, plan_file=out)
+    if workload["framework"] is None and workload["calibration"] is None:
+        workload["framework"] = exporting.framework
     axes = {"global_batch": global_batch, "dp": dp, "tp": tp, "pp": pp, "cp": cp, "ep": ep}
     axes |= {"micro_batch": micro_batch, "schedule": schedule, "virtual_stages": virtual_stages}
     axes |= {"zero_stage": zero_stage, "recompute": recompute, "expert_tp": expert_tp}
@@ -104,4 +109,4 @@ def plan(
     answers = {question: found.why(**pins) for question, pins in questions.items()}
     if out is not None:
         found.save(out)
-    show(_WithAnswers(found, answers), as_json=as_json)
+    exporting.show(_WithAnswers(found, answers), found.best, as_json=as_json)

@@ -1,12 +1,13 @@
 """`shardwright simulate`."""
 
+from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from shardwright import layouts
 from shardwright.cli import options
-from shardwright.cli.output import show
+from shardwright.cli.export import Exporting, ExportOut, ExportTo
 from shardwright.cli.values import parse_values
 from shardwright.cli.workload import LAYOUT, MODEL_HELP, with_workload_options
 
@@ -43,6 +44,8 @@ def simulate(
     cp_mode: Annotated[str | None, _layout("ring or all_to_all.")] = None,
     sequence_parallel: Annotated[bool | None, _layout("On where it can be, if unset.")] = None,
     out: options.Out = None,
+    export: ExportTo = None,
+    export_out: ExportOut = None,
     as_json: options.Json = False,
     **workload: Any,
 ) -> None:
@@ -53,6 +56,7 @@ def simulate(
       shardwright simulate llama-3.1-8b --gpu h100 --gpus 8 --global-batch 64 --seq-len 4096 --tp 2
       shardwright simulate plan.json --recompute full
     """
+    exporting = Exporting(export, export_out, plan_file=out or Path(model))
     split: Any = parse_values("--layers-per-stage", layers_per_stage)
     plan = layouts.simulate(
         model,
@@ -79,4 +83,4 @@ def simulate(
     )
     if out is not None:
         plan.save(out)
-    show(plan, as_json=as_json)
+    exporting.show(plan, plan, as_json=as_json)

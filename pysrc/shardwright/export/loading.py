@@ -5,10 +5,12 @@ from typing import Any, TypeAlias
 from shardwright.burst import BURST_KIND, BurstPlan, burst_plan_from_dict
 from shardwright.files.envelope import load_document
 from shardwright.files.text import PathLike
-from shardwright.layouts import KIND, LayoutPlan, plan_from_body, simulate
+from shardwright.layouts import KIND, LayoutPlan, LayoutSearch, plan_from_body, simulate
 from shardwright.sharding import SHARDING_KIND, ShardingPlan, sharding_from_dict
 
 Plan: TypeAlias = LayoutPlan | BurstPlan | ShardingPlan
+PlanSource: TypeAlias = Plan | LayoutSearch | PathLike
+"""A plan, the path of a saved one, or a search, which stands for its winner."""
 
 
 def load_plan(path: PathLike, **changes: Any) -> Plan:
@@ -25,5 +27,7 @@ def load_plan(path: PathLike, **changes: Any) -> Plan:
     return simulate(plan, **changes) if changes else plan
 
 
-def as_plan(plan: Plan | PathLike) -> Plan:
+def as_plan(plan: PlanSource) -> Plan:
+    if isinstance(plan, LayoutSearch):
+        return plan.best
     return plan if isinstance(plan, Plan) else load_plan(plan)

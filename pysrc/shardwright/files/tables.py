@@ -132,8 +132,12 @@ def as_cell(value: object) -> object:
 
 
 def write_table(path: PathLike, columns: Sequence[str], rows: Iterable[Iterable[object]]) -> None:
+    write_text(path, table_text(columns, rows))
+
+
+def table_text(columns: Sequence[str], rows: Iterable[Iterable[object]]) -> str:
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(map(as_cell, columns))
     writer.writerows(map(as_cell, row) for row in rows)
-    write_text(path, text.getvalue())
+    return text.getvalue()

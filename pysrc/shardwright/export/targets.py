@@ -1,0 +1,41 @@
+"""What a plan can be exported to."""
+
+from collections.abc import Callable
+
+from shardwright.errors import InputError, suggestion
+from shardwright.export.deepspeed import deepspeed_config
+from shardwright.export.dot import layer_dot, task_dot
+from shardwright.export.loading import Plan, PlanSource, as_plan
+from shardwright.export.megatron import megatron_command
+from shardwright.export.memory_log import memory_csv
+from shardwright.export.result import Export
+from shardwright.export.torchtitan import torchtitan_recipe
+from shardwright.export.trace import perfetto_trace
+
+TARGETS: dict[str, Callable[[Plan], Export]] = {
+    "megatron": megatron_command,
+    "torchtitan": torchtitan_recipe,
+    "deepspeed": deepspeed_config,
+    "perfetto": perfetto_trace,
+    "dot": layer_dot,
+    "task-dot": task_dot,
+    "memory": memory_csv,
+}
+FRAMEWORK_TARGETS = ("megatron", "torchtitan", "deepspeed")
+"""These share their names with the frameworks' profiles."""
+
+
+def export_plan(plan: PlanSource, to: str) -> Export:
+    """The plan as the text of a file for another tool. Its `notes` say what was assumed.
+
+    `to` is megatron, torchtitan, deepspeed, schedule, perfetto, dot, task-dot or memory.
+    Raises InputError, with every reason, if that target cannot express the plan.
+    """
+    return TARGETS[target_name(to)](as_plan(plan))
+
+
+def target_name(given: str) -> str:
+    name = str(given).strip().lower().replace("_", "-")
+    if name not in TARGETS:
+        raise InputError(f"unknown export target {given!r}. {suggestion(name, TARGETS)}")
+    return name
