@@ -9,6 +9,7 @@ from shardwright.export.loading import PlanSource, as_plan
 from shardwright.files.display import Displayed, Section, format_bytes, format_seconds
 
 _MOST_SETTINGS_SHOWN = 30
+_WIDEST_CELL = 120
 _MOST_CAUSES = 3
 _LEAST_SHARE_SHOWN = 0.0005
 
@@ -60,10 +61,7 @@ class PlanComparison(Displayed):
         return lines
 
     def _settings_table(self) -> Section:
-        rows = [
-            [name, *("-" if value is None else str(value) for value in pair)]
-            for name, pair in self.settings.items()
-        ]
+        rows = [[name, *(_cell(value) for value in pair)] for name, pair in self.settings.items()]
         hidden = len(rows) - _MOST_SETTINGS_SHOWN
         lines = [f"{hidden:,} more differ; --json lists them all."] * (hidden > 0)
         return Section(columns=["Setting", "A", "B"], rows=rows[:_MOST_SETTINGS_SHOWN], lines=lines)
@@ -108,6 +106,11 @@ def _notes(a: Figures, b: Figures) -> tuple[str, ...]:
         notes.append("A burst plan has no memory timeline.")
     over = [f"{name} does not fit in memory." for name, f in (("A", a), ("B", b)) if not f.fits]
     return (*notes, *over)
+
+
+def _cell(value: object) -> str:
+    text = "-" if value is None else str(value)
+    return text[:_WIDEST_CELL] + "…" * (len(text) > _WIDEST_CELL)
 
 
 def _signed(change: float, shown: Callable[[float], str]) -> str:

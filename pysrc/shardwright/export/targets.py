@@ -8,6 +8,7 @@ from shardwright.export.dot import layer_dot, task_dot
 from shardwright.export.loading import Plan, PlanSource, as_plan
 from shardwright.export.megatron import megatron_command
 from shardwright.export.memory_log import memory_csv
+from shardwright.export.pipeline import pipeline_schedule
 from shardwright.export.result import Export
 from shardwright.export.torchtitan import torchtitan_recipe
 from shardwright.export.trace import perfetto_trace
@@ -16,6 +17,7 @@ TARGETS: dict[str, Callable[[Plan], Export]] = {
     "megatron": megatron_command,
     "torchtitan": torchtitan_recipe,
     "deepspeed": deepspeed_config,
+    "schedule": pipeline_schedule,
     "perfetto": perfetto_trace,
     "dot": layer_dot,
     "task-dot": task_dot,

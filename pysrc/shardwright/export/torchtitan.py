@@ -5,7 +5,9 @@ from collections.abc import Mapping
 
 from shardwright.export import launch
 from shardwright.export.loading import Plan
+from shardwright.export.pipeline import stage_ranks
 from shardwright.export.result import Account, Export
+from shardwright.export.schedule_csv import schedule_csv
 from shardwright.export.torchtitan_models import flavor_of
 from shardwright.layouts import LayoutPlan
 from shardwright.layouts.framework import load_framework
@@ -36,6 +38,7 @@ class _Recipe:
         self._recipe, self._model = plan.workload.recipe, plan.workload.model
         self._imports: dict[str, set[str]] = defaultdict(set)
         self._constants: list[str] = []
+        self._setup: list[str] = []
 
     def text(self) -> str:
         body = [
@@ -57,7 +60,7 @@ class _Recipe:
                 *imports,
                 *self._constants,
                 "\n\ndef recipe() -> Trainer.Config:",
-                _indented("\n".join(body)) + "\n",
+                _indented("\n".join(self._setup + body)) + "\n",
             ]
         )
 
@@ -125,7 +128,27 @@ class _Recipe:
         }
 
     def _schedule(self) -> dict[str, object]:
-        return {"pipeline_parallel_schedule": f'"{_SCHEDULE_CLASSES[self._layout.schedule]}"'}
+        """An order that PyTorch has no class for goes as CSV. The class then only places stages."""
+        plan, layout = self._plan, self._layout
+        too_short = layout.schedule == "1f1b" and plan.micro_batches < layout.pp
+        if layout.schedule in _SCHEDULE_CLASSES and not too_short:
+            return {"pipeline_parallel_schedule": f'"{_SCHEDULE_CLASSES[layout.schedule]}"'}
+        ranks, down = stage_ranks(plan), list(range(layout.pp))
+        v_shaped = ranks == down + down[::-1]
+        self._account.refuse(
+            not v_shaped and ranks != down * layout.virtual_stages,
+            "it places stages round the ranks or in a V, and this schedule does neither.",
+        )
+        self._imports |= {"pathlib": {"Path"}, "tempfile": {"mkdtemp"}}
+        self._constants.append(f'\nSCHEDULE = """\\\n{schedule_csv(plan)}"""')
+        self._setup += [
+            'schedule = Path(mkdtemp(), "schedule.csv")',
+            "schedule.write_text(SCHEDULE)",
+        ]
+        return {
+            "pipeline_parallel_schedule": '"ZBVZeroBubble"' if v_shaped else '"Interleaved1F1B"',
+            "pipeline_parallel_schedule_csv": "str(schedule)",
+        }
 
     def _model_lines(self) -> list[str]:
         plan, account = self._plan, self._account
