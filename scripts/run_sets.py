@@ -33,17 +33,19 @@ GENERAL_SETS = [name for p, sets in SETS_OF_PROFILE.items() if p != "megatron" f
 TIME_PRIORS: Priors = {
     "gemm_speed": (1, 0.12),
     "attention_speed": (1, 0.25),
-    "memory_speed": (1, 0.15),
-    "nvlink_speed": (1, 0.25),
-    "network_speed": (0.7, 0.5),
+    "memory_speed": (1, 0.08),
+    "nvlink_speed": (1, 0.12),
+    "network_speed": (0.8, 0.5),
     "congestion": (0.05, 1),
     "host_op_us": (40, 0.7),
-    "host_collective_us": (50, 0.8),
-    "host_serial": (0.1, 0.4),
+    "host_backward": (2, 0.15),
+    "host_collective_us": (10, 0.8),
+    "host_serial": (0.1, 0.3),
     "handoff_us": (200, 0.8),
     "step_overhead_ms": (10, 1),
     "overlap_cost": (0.3, 0.7),
     "tp_overlap": (0.5, 0.12),
+    "backward_tp_overlap": (0.3, 0.24),
     "eager_traffic": (2, 0.4),
     "score_traffic": (1, 0.4),
     "loss_traffic_bytes": (40, 0.5),
@@ -52,7 +54,7 @@ MEMORY_PRIORS: Priors = {
     "logit_bytes": (10, 0.4),
     "activation_scale": (1, 0.15),
     "eager_activations": (1.2, 0.15),
-    "allocator_slack": (0.06, 0.7),
+    "allocator_slack": (0.06, 0.3),
     "reserve_gib": (0.5, 0.7),
 }
 GPU_PRIORS: Priors = {
@@ -61,7 +63,12 @@ GPU_PRIORS: Priors = {
     "h100.portable_attention_share": (0.5, 0.13),
 }
 OWN_TIME_PRIORS: dict[str, Priors] = {
-    "megatron": {"b200.sustained_share": (0.85, 0.03)},
+    "megatron": {
+        "b200.sustained_share": (0.85, 0.08),
+        # Its attention kernels and its NCCL are years newer than those of the general sets.
+        "attention_speed": TIME_PRIORS["attention_speed"],
+        "network_speed": TIME_PRIORS["network_speed"],
+    },
     "nanotron": {"network_tp_host_us": (300, 1), "pipelined_tp_host_us": (200, 1)},
     "torchtitan": {"h100-96gb.sustained_share": (0.8, 0.04)},
 }
@@ -71,7 +78,7 @@ OWN_MEMORY_PRIORS: dict[str, Priors] = {
 SAME_CHIP = {"a100": ["a100-40gb"], "h100": ["h200", "h100-96gb"]}
 
 # Runs of one set share their faults, so a large set counts as this many.
-MOST_INDEPENDENT_RUNS = 100
+MOST_INDEPENDENT_RUNS = 200
 
 
 def load_set(folder: Path, name: str, framework: str | None = None) -> list[Run]:
@@ -137,7 +144,7 @@ def fit(
 
 def time_errors(runs: Sequence[Run]) -> Callable[[Predictions], Any]:
     times = measured(runs, "step_time_s")
-    return lambda found: np.log(found.step_time_s / times)
+    return lambda found: found.step_time_s / times - 1
 
 
 def fit_general(sets: Mapping[str, Sequence[Run]]) -> Values:
@@ -146,7 +153,8 @@ def fit_general(sets: Mapping[str, Sequence[Run]]) -> Values:
     usual = [[run for run in runs if run.numbers["tp"] <= 8] for runs in sets.values()]
     priors = {key: prior for key, prior in TIME_PRIORS.items() if key != "gemm_speed"} | GPU_PRIORS
     values = fit([timed(runs) for runs in usual], priors, {"gemm_speed": 1}, time_errors, 20)
-    return fit(usual, MEMORY_PRIORS, values, memory_log_errors, 20)
+    priors = {key: prior for key, prior in MEMORY_PRIORS.items() if key != "activation_scale"}
+    return fit(usual, priors, values | {"activation_scale": 1}, memory_log_errors, 20)
 
 
 def fit_profile(profile: str, sets: Sequence[Sequence[Run]], general: Values) -> Values:

@@ -150,9 +150,8 @@ class _Reader:
         assumed = ["micro_batch", "zero_stage", "recompute", "precision", "ffn", "kv_heads"]
         assumed += ["node_network_gbps"] * (size.gpus > workload.hardware.domain_size)
         self._empty.update(name for name in assumed if row.get(name, "").lower() in _NO_VALUE)
-        return Run(
-            workload=workload, numbers=numbers, split=choice.layers_per_stage, measured=measured
-        )
+        split = choice.layers_per_stage or _even_split(workload.model.layers, numbers)
+        return Run(workload=workload, numbers=numbers, split=split, measured=measured)
 
     def notes(self) -> tuple[str, ...]:
         notes = dict.fromkeys(note for w in self._workloads.values() for note in w.notes)
@@ -219,6 +218,12 @@ def _batch_numbers(choice: Choice, size: _Size) -> dict[str, int]:
     if size.grad_accum and "micro_batch" not in choice.model_fields_set:
         numbers["micro_batch"] = max(global_batch // (dp * size.grad_accum), 1)
     return numbers
+
+
+def _even_split(layers: int, numbers: dict[str, int]) -> tuple[int, ...] | None:
+    """What frameworks do unless told otherwise. None if the layers do not divide."""
+    chunks = numbers["pp"] * numbers["virtual_stages"]
+    return None if layers % chunks else (layers // chunks,) * chunks
 
 
 def _transformer(shape: _Shape) -> Transformer:

@@ -44,10 +44,12 @@ def gemm_time(m: Numbers, n: Numbers, k: Numbers, count: Numbers, rates: KernelR
 def attention_time(rows: Numbers, keys: Numbers, head_dim: Numbers, rates: KernelRates) -> Numbers:
     """A fused attention forward pass: `rows` queries over all heads, each seeing `keys` keys."""
     scores = (rows + rates.attention_idle_rows) * (keys + rates.attention_overhang_keys)
-    flops = 4 * scores * (head_dim + SOFTMAX_WIDTH) * 128 / (128 + SOFTMAX_WIDTH)
+    softmax_width = SOFTMAX_WIDTH_PER_FLOPS * rates.attention_flops_per_s
+    flops = 4 * scores * (head_dim + softmax_width) * 128 / (128 + softmax_width)
     return rates.latency_s + flops / rates.attention_flops_per_s
 
 
-SOFTMAX_WIDTH = 110
-"""A score's softmax costs as much as this many more columns of the two products. From the H100
-rows of NVIDIA's aiconfigurator at head sizes 64 and 128; `attention_efficiency` is that at 128."""
+SOFTMAX_WIDTH_PER_FLOPS = 110 / 811e12
+"""A score's softmax costs as much as some more columns of the two products, and the faster those
+run, the more. The H100 rows of NVIDIA's aiconfigurator at head sizes 64 and 128 give 110 columns at
+811 TFLOP/s. `attention_efficiency` is the figure at head size 128."""

@@ -94,12 +94,14 @@ class Constants(Checked):
     network_speed: Positive
     congestion: NotNegative
     host_op_us: NotNegative
+    host_backward: Positive
     host_collective_us: NotNegative
     host_serial: Share
     handoff_us: NotNegative
     step_overhead_ms: NotNegative
     overlap_cost: NotNegative
     tp_overlap: Share
+    backward_tp_overlap: Share
     eager_traffic: Positive
     score_traffic: Positive
     loss_traffic_bytes: NotNegative

@@ -138,7 +138,7 @@ def _unit_fields(workload: Workload, c: Columns, setting: BlockSetting, unit: Un
     constants, empirical = workload.constants, workload.framework.empirical
     pipelined_over_nodes = (c.pp > 1) & (c.gpus > workload.hardware.domain_size)
     collectives_s = (unit.tensor_collectives * 1e-6) * (
-        constants.host_collective_us
+        constants.host_collective_us * (c.tp - 1)
         + empirical.network_tp_host_us * (setting.tp_domains > 1)
         + empirical.pipelined_tp_host_us * pipelined_over_nodes * c.tp
     )
@@ -146,13 +146,12 @@ def _unit_fields(workload: Workload, c: Columns, setting: BlockSetting, unit: Un
     forward = {"forward": unit.forward_s, "host_forward": kernels_s + collectives_s}
     if workload.recipe.forward_only:
         return forward | {"working": unit.inference_bytes}
-    # Backward starts two kernels for each in forward, and the same number of collectives.
     redone_s = (kernels_s + collectives_s) * unit.redone_launches / unit.launches
     unfused = 1 if workload.recipe.compiled else constants.eager_activations
     return forward | {
         "input_gradient": unit.input_gradient_s,
         "weight_gradient": unit.weight_gradient_s,
-        "host_backward": 2 * kernels_s + collectives_s + redone_s,
+        "host_backward": constants.host_backward * kernels_s + collectives_s + redone_s,
         "activations": unit.saved_bytes * constants.activation_scale * unfused,
         "logits": unit.logit_bytes,
         "deferred": unit.deferred_bytes,

@@ -151,6 +151,7 @@ class Workload(Checked):
             vocab_multiple=behaviour.vocab_multiple,
             routing_imbalance=recipe.routing_imbalance,
             tp_overlap=constants.tp_overlap * recipe.tp_overlap,
+            backward_tp_overlap=constants.backward_tp_overlap,
             overlap_cost=constants.overlap_cost,
             elementwise_traffic=1 if recipe.compiled else constants.eager_traffic,
             score_traffic=constants.score_traffic,

@@ -108,9 +108,11 @@ class Ledger:
             + collective(Collective.REDUCE_SCATTER, size, s.tp, s.tp_domains),
             collective(Collective.ALL_REDUCE, size, s.tp, s.tp_domains),
         )
-        hidden_s = self.kernels.tp_overlap * np.minimum(traffic_s, product_s) * s.sequence_parallel
+        can_hide_s = np.minimum(traffic_s, product_s)
+        forward_share = self.kernels.tp_overlap * s.sequence_parallel
+        backward_share = np.maximum(forward_share, self.kernels.backward_tp_overlap)
         launches = pairs * (s.tp > 1) * (1 + s.sequence_parallel)
-        self.add("tensor", traffic_s - hidden_s, traffic_s - hidden_s, launches)
+        self.add("tensor", traffic_s - forward_share * can_hide_s, traffic_s - backward_share * can_hide_s, launches)
 
     def norm(self, name: str, values: Numbers) -> None:
         """Saves its input, and its output for the product that follows."""

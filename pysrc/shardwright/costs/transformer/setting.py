@@ -60,6 +60,8 @@ class Kernels:
     """Tokens at the busiest expert-parallel rank, over the mean."""
     tp_overlap: float = 0.0
     """Share of the tensor-parallel traffic that hides behind the neighbouring product."""
+    backward_tp_overlap: float = 0.0
+    """The share that hides in backward even without that, behind the weight gradient."""
     overlap_cost: float = 0.0
     """Compute time lost for each second of traffic that runs beside it."""
     elementwise_traffic: float = 1.0
