@@ -1,4 +1,4 @@
-"""Fits built-in constants to sets of measured runs. fit_runs.py and score_runs.py use this."""
+"""Fits built-in constants to sets of measured runs."""
 
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -36,8 +36,8 @@ TIME_PRIORS: Priors = {
     "memory_speed": (1, 0.08),
     "nvlink_speed": (1, 0.12),
     "network_speed": (0.8, 0.5),
-    "congestion": (0.05, 1),
-    "host_op_us": (40, 0.7),
+    "congestion": (0.05, 0.5),
+    "host_op_us": (40, 0.3),
     "host_backward": (2, 0.15),
     "host_collective_us": (10, 0.8),
     "host_serial": (0.1, 0.3),
@@ -48,7 +48,7 @@ TIME_PRIORS: Priors = {
     "backward_tp_overlap": (0.3, 0.24),
     "eager_traffic": (2, 0.4),
     "score_traffic": (1, 0.4),
-    "loss_traffic_bytes": (40, 0.5),
+    "loss_traffic_bytes": (40, 0.2),
 }
 MEMORY_PRIORS: Priors = {
     "logit_bytes": (10, 0.4),
@@ -57,6 +57,7 @@ MEMORY_PRIORS: Priors = {
     "allocator_slack": (0.06, 0.3),
     "reserve_gib": (0.5, 0.7),
 }
+ROUTING_STALL_US = 500  # about a dozen launches; only one set has experts
 GPU_PRIORS: Priors = {
     "a100.sustained_share": (0.95, 0.01),
     "h100.sustained_share": (0.9, 0.02),
@@ -65,6 +66,7 @@ GPU_PRIORS: Priors = {
 OWN_TIME_PRIORS: dict[str, Priors] = {
     "megatron": {
         "b200.sustained_share": (0.85, 0.08),
+        "routing_stall_us": (ROUTING_STALL_US, 0.8),
         # Its attention kernels and its NCCL are years newer than those of the general sets.
         "attention_speed": TIME_PRIORS["attention_speed"],
         "network_speed": TIME_PRIORS["network_speed"],
@@ -78,7 +80,7 @@ OWN_MEMORY_PRIORS: dict[str, Priors] = {
 SAME_CHIP = {"a100": ["a100-40gb"], "h100": ["h200", "h100-96gb"]}
 
 # Runs of one set share their faults, so a large set counts as this many.
-MOST_INDEPENDENT_RUNS = 200
+MOST_INDEPENDENT_RUNS = 120
 
 
 def load_set(folder: Path, name: str, framework: str | None = None) -> list[Run]:
@@ -152,7 +154,8 @@ def fit_general(sets: Mapping[str, Sequence[Run]]) -> Values:
     # Tensor parallelism across nodes is far from usual practice, and shows one framework's quirks.
     usual = [[run for run in runs if run.numbers["tp"] <= 8] for runs in sets.values()]
     priors = {key: prior for key, prior in TIME_PRIORS.items() if key != "gemm_speed"} | GPU_PRIORS
-    values = fit([timed(runs) for runs in usual], priors, {"gemm_speed": 1}, time_errors, 20)
+    fixed = {"gemm_speed": 1, "routing_stall_us": ROUTING_STALL_US}
+    values = fit([timed(runs) for runs in usual], priors, fixed, time_errors, 20)
     priors = {key: prior for key, prior in MEMORY_PRIORS.items() if key != "activation_scale"}
     return fit(usual, priors, values | {"activation_scale": 1}, memory_log_errors, 20)
 

@@ -105,7 +105,7 @@ def calibrate(
 
 
 def _fit_group(runs: Sequence[Run]) -> FitReport:
-    """The runs share a framework and a GPU."""
+    """The runs share a framework."""
     times = measured(runs, "step_time_s")
     timed = [run for run, time_s in zip(runs, times, strict=True) if np.isfinite(time_s)]
     times = times[np.isfinite(times)]
@@ -138,8 +138,8 @@ def predict_times(runs: Sequence[Run], factors: Mapping[str, float]) -> Floats:
 
 
 def _as_fit(runs: Sequence[Run], factors: Mapping[str, float]) -> Fit:
-    workload = runs[0].workload
-    names = {"framework": workload.framework.name, "gpu": workload.hardware.name}
+    gpus = sorted({run.workload.hardware.name for run in runs})
+    names = {"framework": runs[0].workload.framework.name, "gpus": gpus}
     return Fit.parse(names | {"runs": len(runs), "factors": factors}, "the fit")
 
 
@@ -163,11 +163,10 @@ def _fit_table(
     columns = ("step_time_s", "peak_mem_alloc_gib", "peak_mem_reserved_gib")
     usable = np.isfinite([measured(read.runs, column) for column in columns]).any(axis=0)
     usable |= outcomes(read.runs)[1]
-    groups: dict[tuple[str, str], list[Run]] = {}
+    groups: dict[str, list[Run]] = {}
     for run, error, has_measurement in zip(read.runs, errors, usable, strict=True):
         if isinstance(run, Run) and has_measurement and not error:
-            key = (run.workload.framework.name, run.workload.hardware.name)
-            groups.setdefault(key, []).append(run)
+            groups.setdefault(run.workload.framework.name, []).append(run)
 
     problems = [
         f"line {n}: {text}" for n, text in zip(read.table.lines, errors, strict=True) if text
@@ -193,7 +192,7 @@ def _report_section(report: FitReport) -> Section:
     fit = report.fit
     errors = {"built-in constants": report.before, "calibrated, cross-validated": report.held_out}
     return Section(
-        title=f"{fit.framework} on {fit.gpu}: {fit.runs:,} runs",
+        title=f"{fit}: {fit.runs:,} runs",
         columns=["Step-time error", "mean", "median", "bias"],
         rows=[
             [name, f"{e.mean:.1%}", f"{e.median:.1%}", f"{e.bias:+.1%}"]

@@ -1,5 +1,6 @@
 """Lists the commands, and turns errors into exit codes."""
 
+import io
 import sys
 from collections.abc import Sequence
 from typing import Annotated
@@ -52,6 +53,8 @@ def _root(
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # not every terminal has × and µ
     try:
         app(args=arguments, prog_name="shardwright")
     except InputError as error:

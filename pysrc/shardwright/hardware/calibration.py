@@ -27,14 +27,18 @@ Factor: TypeAlias = Literal[
 
 
 class Fit(Checked):
-    """Factors on the built-in constants, for one framework on one GPU."""
+    """Factors on the built-in constants, for one framework."""
 
     framework: str
-    gpu: str
+    gpus: tuple[str, ...]
+    """Those that its runs were measured on."""
     runs: Count
     factors: dict[Factor, Positive]
     error: NotNegative | None = None
     """Nine in ten held-out runs were predicted within this share of their step time."""
+
+    def __str__(self) -> str:
+        return f"{self.framework} on {', '.join(self.gpus)}"
 
 
 class Calibration(Checked):
@@ -58,10 +62,10 @@ class Calibration(Checked):
             raise InputError(f"the calibration's [hardware]: {error}") from None
 
     def closest_fit(self, gpu: str, framework: str | None = None) -> Fit | None:
-        """The fit for this GPU and framework or, failing that, the one that shares most."""
+        """The fit for this framework or, failing that, one that was made on this GPU."""
         return max(
             self.fits,
-            key=lambda fit: (fit.gpu == gpu, fit.framework == framework, fit.runs),
+            key=lambda fit: (fit.framework == framework, gpu in fit.gpus, fit.runs),
             default=None,
         )
 

@@ -98,6 +98,7 @@ class Constants(Checked):
     host_collective_us: NotNegative
     host_serial: Share
     handoff_us: NotNegative
+    routing_stall_us: NotNegative
     step_overhead_ms: NotNegative
     overlap_cost: NotNegative
     tp_overlap: Share

@@ -150,6 +150,7 @@ class Workload(Checked):
             loss=recipe.loss,
             vocab_multiple=behaviour.vocab_multiple,
             routing_imbalance=recipe.routing_imbalance,
+            routing_stall_s=constants.routing_stall_us * 1e-6,
             tp_overlap=constants.tp_overlap * recipe.tp_overlap,
             backward_tp_overlap=constants.backward_tp_overlap,
             overlap_cost=constants.overlap_cost,
@@ -187,15 +188,16 @@ class Workload(Checked):
     def notes(self) -> tuple[str, ...]:
         notes = [*self.assumptions, *self.model.notes, *self.hardware.notes]
         if self.fit and not self._fit_matches:
-            notes.append(f"The calibration was fitted to {self.fit.framework} on {self.fit.gpu}.")
+            notes.append(f"The calibration was fitted to {self.fit}.")
         if self.model.experts and self.recipe.routing_imbalance == 1:
             notes.append("Routing is taken as balanced; routing_imbalance changes that.")
         return tuple(notes)
 
     @property
     def _fit_matches(self) -> bool:
-        here = (self.framework.name, self.hardware.name)
-        return self.fit is not None and (self.fit.framework, self.fit.gpu) == here
+        if self.fit is None:
+            return False
+        return self.fit.framework == self.framework.name and self.hardware.name in self.fit.gpus
 
 
 def make_workload(model: ModelSource, gpu: GpuSource, **options: Unpack[Options]) -> Workload:
@@ -214,6 +216,8 @@ def make_workload(model: ModelSource, gpu: GpuSource, **options: Unpack[Options]
     calibrated_for = calibration.closest_fit(hardware.name)
     unnamed = calibrated_for.framework if calibrated_for else DEFAULT_FRAMEWORK
     framework, assumptions = resolve_framework(given.pop("framework", unnamed))
+    if calibrated_for and not framework_named:
+        assumptions += (f"No framework was named, so the calibration's ({unnamed}) is used.",)
 
     op_times = given.pop("op_times", calibration.op_times)
     if isinstance(op_times, OpTimes) and op_times.model not in (None, transformer.name):

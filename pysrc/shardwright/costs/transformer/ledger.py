@@ -112,7 +112,12 @@ class Ledger:
         forward_share = self.kernels.tp_overlap * s.sequence_parallel
         backward_share = np.maximum(forward_share, self.kernels.backward_tp_overlap)
         launches = pairs * (s.tp > 1) * (1 + s.sequence_parallel)
-        self.add("tensor", traffic_s - forward_share * can_hide_s, traffic_s - backward_share * can_hide_s, launches)
+        self.add(
+            "tensor",
+            traffic_s - forward_share * can_hide_s,
+            traffic_s - backward_share * can_hide_s,
+            launches,
+        )
 
     def norm(self, name: str, values: Numbers) -> None:
         """Saves its input, and its output for the product that follows."""

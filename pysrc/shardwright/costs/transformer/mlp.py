@@ -31,6 +31,7 @@ def add_experts(ledger: Ledger, model: Transformer, experts: Experts) -> None:
     # Tokens are sorted by rank before they travel and by expert after, and again on the way back.
     sorted_values = 2 * model.hidden * (s.own_tokens + arriving + 2 * rows * (s.ep > 1))
     ledger.elementwise("routing", sorted_values, sorted_values, _ROUTING_LAUNCHES)
+    ledger.add("routing", ledger.kernels.routing_stall_s, ledger.kernels.routing_stall_s, 0)
     ledger.save("routing", rows * model.hidden)
 
     size = arriving * model.hidden * ACTIVATION_BYTES

@@ -58,6 +58,8 @@ class Kernels:
     """Each GPU's part of the vocabulary is padded to a multiple of this."""
     routing_imbalance: float = 1.0
     """Tokens at the busiest expert-parallel rank, over the mean."""
+    routing_stall_s: float = 0.0
+    """Idle time in each pass, while the host reads the token counts and starts the experts."""
     tp_overlap: float = 0.0
     """Share of the tensor-parallel traffic that hides behind the neighbouring product."""
     backward_tp_overlap: float = 0.0

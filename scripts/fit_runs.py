@@ -1,0 +1,166 @@
+"""Fits the framework profiles to measured training steps, and scores them on held-out runs.
+
+Usage: python scripts/fit_runs.py DATA/runs [--write]
+
+Prints the tables of docs/accuracy.md. --write also updates the built-in files and the plot.
+"""
+
+import argparse
+from collections.abc import Iterable, Sequence
+from dataclasses import fields, replace
+from itertools import compress
+from pathlib import Path
+
+import numpy as np
+import run_sets
+from constants import PACKAGE, rewrite
+from matplotlib.figure import Figure
+from run_sets import GENERAL_SETS, SETS_OF_PROFILE, Values, load_set, predict, timed
+
+from shardwright.calibration.batches import Predictions
+from shardwright.calibration.calibrating import fit_time_factors, predict_times
+from shardwright.calibration.fitting import error_range, folds
+from shardwright.calibration.runs import Run
+from shardwright.calibration.scores import Error, measured, score
+from shardwright.layouts.framework import Constants
+
+Sets = dict[str, list[Run]]
+
+FOLDS = 2
+LEFT_OUT = ("llmfoundry_fsdp", "vtrain_a100_multi", "torchtitan")
+CALIBRATION_RUNS, CALIBRATION_DRAWS = 10, 5
+PLOT = PACKAGE.parents[1] / "docs" / "pictures" / "accuracy.png"
+
+
+def fit_all(own: Sets, as_general: Sets) -> dict[str, Values]:
+    general = run_sets.fit_general(as_general)
+    return {"general": general} | {
+        profile: run_sets.fit_profile(profile, [own[name] for name in names], general)
+        for profile, names in SETS_OF_PROFILE.items()
+    }
+
+
+def cross_validate(own: Sets, as_general: Sets) -> dict[str, Predictions]:
+    """Each run is predicted by constants, the general ones included, that never saw it."""
+    columns = [field.name for field in fields(Predictions)]
+    tables = {name: np.empty((len(columns), len(runs))) for name, runs in own.items()}
+    for fold in range(FOLDS):
+        hidden = {name: folds(len(runs), FOLDS)[fold] for name, runs in own.items()}
+        seen = [
+            {name: list(compress(runs, ~hidden[name])) for name, runs in sets.items()}
+            for sets in (own, as_general)
+        ]
+        for profile, values in fit_all(*seen).items():
+            for name in SETS_OF_PROFILE.get(profile, ()):
+                found = predict(list(compress(own[name], hidden[name])), values)
+                tables[name][:, hidden[name]] = [getattr(found, column) for column in columns]
+    return {name: Predictions(**dict(zip(columns, t, strict=True))) for name, t in tables.items()}
+
+
+def time_ratios(runs: Sequence[Run], found: Predictions) -> np.ndarray:
+    ratios = found.step_time_s / measured(runs, "step_time_s")
+    return ratios[np.isfinite(ratios)]
+
+
+def leave_out(name: str, as_general: Sets) -> tuple[np.ndarray, np.ndarray]:
+    """Predicted over measured time for an unseen set: as it is, and after calibrating."""
+    values = run_sets.fit_general({key: runs for key, runs in as_general.items() if key != name})
+    adjust, runs = run_sets.with_values(values), timed(as_general[name])
+    workloads = {id(run.workload): adjust(run.workload) for run in runs}
+    runs = [replace(run, workload=workloads[id(run.workload)]) for run in runs]
+
+    calibrated = []
+    for draw in range(CALIBRATION_DRAWS):
+        seen = np.random.default_rng(draw).permutation(len(runs)) < CALIBRATION_RUNS
+        factors, others = fit_time_factors(list(compress(runs, seen))), list(compress(runs, ~seen))
+        calibrated.append(predict_times(others, factors) / measured(others, "step_time_s"))
+    return time_ratios(runs, predict(runs, {})), np.concatenate(calibrated)
+
+
+def row(*cells: object) -> None:
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def print_scores(name: str, runs: Sequence[Run], found: Predictions) -> None:
+    scores = score(runs, found)
+    time, regret = scores.step_time, scores.regret
+    picked = f"{regret.mean:.1%} / {regret.median:.1%} ({regret.groups})" if regret else ""
+    memory = [f"{e.mean:.1%}" if e else "" for e in (scores.allocated, scores.reserved)]
+    row(
+        name,
+        time.runs,
+        f"{time.mean:.1%}",
+        f"{time.median:.1%}",
+        f"{time.bias:+.1%}",
+        picked,
+        *memory,
+    )
+    if any(run.measured.status == "OOM" for run in runs):
+        print(scores.verdicts, "near the limit:", scores.verdicts_near_limit)
+
+
+def print_ratios(name: str, unseen: np.ndarray, calibrated: np.ndarray) -> None:
+    errors = [Error.between(ratios, np.ones(len(ratios))) for ratios in (unseen, calibrated)]
+    row(name, len(unseen), *(f"{share:.1%}" for e in errors for share in (e.mean, e.median)))
+
+
+def draw(own: Sets, held_out: dict[str, Predictions]) -> None:
+    figure = Figure(figsize=(6.4, 5.6), layout="constrained")
+    axes = figure.subplots()
+    axes.axline((1, 1), (10, 10), color="0.6", linewidth=0.8)
+    for name in sorted(own, key=lambda name: -len(own[name])):
+        times = measured(own[name], "step_time_s")
+        axes.scatter(times, held_out[name].step_time_s, s=9, alpha=0.7, linewidths=0, label=name)
+    axes.set(xscale="log", yscale="log", xlabel="measured step, s", ylabel="predicted step, s")
+    axes.legend(frameon=False, markerscale=2, title="held-out predictions")
+    PLOT.parent.mkdir(exist_ok=True)
+    figure.savefig(PLOT, dpi=110)
+
+
+def write(profile: str, values: Values) -> None:
+    own: Iterable[str] = run_sets.GPU_PRIORS if profile == "general" else ()
+    own = [
+        *own,
+        *run_sets.OWN_TIME_PRIORS.get(profile, ()),
+        *run_sets.OWN_MEMORY_PRIORS.get(profile, ()),
+    ]
+    for key in {*Constants.model_fields, *own}:
+        gpu, _, field = key.rpartition(".")
+        file = f"hardware/gpus/{gpu}.toml" if gpu else f"layouts/frameworks/{profile}.toml"
+        rewrite(PACKAGE / file, {field: values[key]})
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--write", action="store_true")
+    arguments = parser.parse_args()
+    own = {name: load_set(arguments.folder, name) for s in SETS_OF_PROFILE.values() for name in s}
+    as_general = {name: load_set(arguments.folder, name, "general") for name in GENERAL_SETS}
+
+    held_out = cross_validate(own, as_general)
+    row("set", "runs", "mean", "median", "bias", "picked (groups)", "allocated", "reserved")
+    for name, runs in own.items():
+        print_scores(name, runs, held_out[name])
+    usual = np.array([run.numbers["tp"] <= 8 for run in own["nanotron_h100"]])
+    found = Predictions(
+        **{key: column[usual] for key, column in vars(held_out["nanotron_h100"]).items()}
+    )
+    print_scores("nanotron_h100, tp ≤ 8", list(compress(own["nanotron_h100"], usual)), found)
+
+    unseen = {name: leave_out(name, as_general) for name in LEFT_OUT}
+    pooled = [np.concatenate(ratios) for ratios in zip(*unseen.values(), strict=True)]
+    row("left out", "runs", "mean", "median", "calibrated mean", "calibrated median")
+    for name, ratios in (*unseen.items(), ("pooled", pooled)):
+        print_ratios(name, *ratios)
+
+    if arguments.write:
+        for profile, values in fit_all(own, as_general).items():
+            ratios = [time_ratios(own[n], held_out[n]) for n in SETS_OF_PROFILE.get(profile, ())]
+            spread = error_range(np.log(np.concatenate(ratios or pooled[:1])))
+            write(profile, values | {"time_error": spread})
+        draw(own, held_out)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,146 @@
+import csv
+import itertools
+
+import numpy as np
+import pytest
+
+from shardwright import Calibration, InputError, calibrate, load_calibration, simulate, validate
+from shardwright.hardware import Fit
+
+SHAPE = {"layers": 32, "hidden": 4096, "ffn": 14336, "heads": 32, "kv_heads": 8, "vocab": 128256}
+JOB = {"gpu": "h100", "gpus": 16, "global_batch": 64, "seq_len": 4096}
+LAYOUTS = [
+    {"tp": tp, "pp": pp, "micro_batch": size}
+    for tp, pp, size in itertools.product([2, 4, 8], [1, 2], [1, 2])
+]
+SLOW_CLUSTER = Calibration(
+    fits=[Fit(framework="general", gpus=["h100"], runs=1, factors={"gemm": 0.8, "nvlink": 0.6})]
+)
+
+
+def truth(layout, calibration=None):
+    split = [32 // layout["pp"]] * layout["pp"]
+    options = {"framework": "general", "calibration": calibration, "layers_per_stage": split}
+    return simulate("llama-3.1-8b", **JOB, **layout, **options)
+
+
+def written(path, rows):
+    rows = [SHAPE | JOB | row for row in rows]
+    with path.open("w", newline="") as file:
+        writer = csv.DictWriter(file, list(dict.fromkeys(key for row in rows for key in row)))
+        writer.writeheader()
+        writer.writerows(rows)
+    return path
+
+
+def test_validate_gives_simulates_figures_and_a_reason_for_each_bad_row(run, tmp_path):
+    bad = [{"tp": 3}, {"gpu": "tpu"}, {"hidden": "wide"}, {"dp": 3}, {"notes": "=1+1", "pp": 0}]
+    runs = written(tmp_path / "runs.csv", [LAYOUTS[3], *bad])
+    assert run("validate", runs, "--json --out", tmp_path / "rows.csv").json["predicted"] == 1
+    first, *others = csv.DictReader((tmp_path / "rows.csv").open())
+    expected = truth(LAYOUTS[3])
+    assert float(first["predicted_step_time_s"]) == expected.step_time_s
+    assert float(first["predicted_peak_alloc_gib"]) == expected.peak_memory_gib
+    assert (first["predicted_fits"], first["error"]) == ("1", "")
+    causes = [
+        "attention heads",
+        "unknown GPU",
+        "'wide' is not a number",
+        "must equal gpus",
+        "pp is 0",
+    ]
+    for row, cause in zip(others, causes, strict=True):
+        assert cause in row["error"]
+        assert row["predicted_step_time_s"] == ""
+    assert others[-1]["notes"] == "'=1+1"
+
+
+def test_scores_worked_by_hand(tmp_path):
+    """Five runs take twice their prediction, but the one predicted fastest takes ten times it."""
+    times = sorted((truth(layout).step_time_s, index) for index, layout in enumerate(LAYOUTS[:5]))
+    rows = [
+        LAYOUTS[index] | {"step_time_s": time_s * (2 if place else 10), "status": "OK"}
+        for place, (time_s, index) in enumerate(times)
+    ]
+    rows += [{"zero_stage": 0, "status": "oom"}, {"tp": 8, "status": "OOM"}]
+    rows += [{"step_time_s": 99, "status": "OK", "clean": 0}]
+    found = validate(written(tmp_path / "runs.csv", rows))
+    time, regret, verdicts = found.scores.step_time, found.scores.regret, found.scores.verdicts
+    assert (time.runs, time.mean, time.median, time.bias) == pytest.approx((5, 0.58, 0.5, -0.58))
+    assert regret.mean == pytest.approx(10 * times[0][0] / (2 * times[1][0]) - 1)
+    assert (verdicts.fit_and_ran, verdicts.fit_but_oom, verdicts.too_big_and_oom) == (5, 1, 1)
+    assert "ran out of memory" in found.summary()
+
+
+def measured_on_the_slow_cluster(tmp_path, layouts, outlier=1):
+    rows = [layout | {"step_time_s": truth(layout, SLOW_CLUSTER).step_time_s} for layout in layouts]
+    rows[0]["step_time_s"] *= outlier
+    return written(tmp_path / "runs.csv", rows)
+
+
+def worst_error(calibration, layouts):
+    ratios = [
+        truth(x, calibration).step_time_s / truth(x, SLOW_CLUSTER).step_time_s for x in layouts
+    ]
+    return np.abs(np.array(ratios) - 1).max()
+
+
+def test_five_runs_help_even_if_one_is_broken(tmp_path):
+    found = calibrate(measured_on_the_slow_cluster(tmp_path, LAYOUTS[:10:2], outlier=3))
+    unseen = LAYOUTS[1::2]
+    assert worst_error(found.calibration, unseen) < worst_error(None, unseen) / 2
+    assert found.calibration.fits[0].error is None  # too few runs to promise a range
+
+
+def test_the_command_writes_a_file_that_every_command_takes(run, tmp_path):
+    runs, mine = measured_on_the_slow_cluster(tmp_path, LAYOUTS), tmp_path / "mine.toml"
+    report = run("calibrate", runs, "--json --out", mine).json["fits"][0]
+    assert report["held_out"]["mean"] < 0.02 < 0.1 < report["before"]["mean"]
+    assert run("validate", runs, "--json --calibration", mine).json["step_time"]["mean"] < 0.02
+    plan = simulate("llama-3.1-8b", **JOB, tp=2, calibration=mine)
+    spread = 1 + load_calibration(mine).fits[0].error
+    assert plan.step_time_range_s[1] == pytest.approx(plan.step_time_s * spread)
+    other = simulate("llama-3.1-8b", **JOB | {"gpu": "a100"}, calibration=mine)
+    assert "fitted to general on h100" in other.notes[-1]
+
+
+def test_memory_is_calibrated_from_measured_peaks(tmp_path):
+    hungry = SLOW_CLUSTER.replace(fits=[SLOW_CLUSTER.fits[0].replace(factors={"activations": 1.3})])
+    rows = [x | {"peak_mem_alloc_gib": truth(x, hungry).peak_memory_gib} for x in LAYOUTS]
+    fit = calibrate(written(tmp_path / "runs.csv", rows)).calibration.fits[0]
+    assert fit.factors["activations"] == pytest.approx(1.3, rel=0.03)
+
+
+def test_calibrate_needs_a_measurement(tmp_path):
+    with pytest.raises(InputError, match="no run to fit"):
+        calibrate(written(tmp_path / "runs.csv", LAYOUTS))
+    with pytest.raises(InputError, match="nothing to fit"):
+        calibrate()
+
+
+@pytest.mark.parametrize(
+    ("name", "mean_error"),
+    [
+        ("korthikanti_a100", 0.07),
+        ("megatron_sc21_a100", 0.07),
+        ("vtrain_a100_single", 0.07),
+        ("vtrain_a100_multi", 0.07),
+        ("llmfoundry_fsdp", 0.07),
+        ("simumax_b200", 0.06),
+        ("torchtitan", 0.10),
+        ("nanotron_h100", 0.16),
+        ("megatron_bridge", 0.50),
+    ],
+)
+def test_built_in_constants_still_match_the_measured_runs(shared, name, mean_error):
+    found = validate(shared / "data" / "runs" / f"{name}.csv")
+    assert not found.problems
+    assert found.scores.step_time.mean < mean_error
+
+
+def test_built_in_constants_still_match_the_measured_memory(shared):
+    runs = shared / "data" / "runs"
+    assert validate(runs / "simumax_b200.csv").scores.allocated.mean < 0.015
+    v = validate(runs / "nanotron_h100.csv").scores.verdicts
+    assert (v.fit_and_ran + v.too_big_and_oom) / sum(vars(v).values()) > 0.97
+    assert v.fit_but_oom < 0.02 * (v.fit_but_oom + v.too_big_and_oom)

@@ -1,0 +1,179 @@
+import itertools
+
+import numpy as np
+import pytest
+
+from shardwright.errors import ArrayError
+from shardwright.kernels.pipeline import (
+    BEST_SPLIT,
+    SCHEDULES,
+    STEP_FIELDS,
+    UNIT_FIELDS,
+    PipelineJob,
+)
+from shardwright.layouts.lowering import step_timeline
+
+
+def job(
+    schedule="1f1b",
+    ranks=1,
+    micro_batches=1,
+    *,
+    virtual=1,
+    layers=None,
+    split=None,
+    block=(),
+    head=(),
+    step=(),
+    blocking=False,
+    forward_only=False,
+):
+    """Equal blocks that take 1 s forward and 2 s backward and save 1 byte, unless changed."""
+    layers = sum(split) if split else layers or ranks * virtual
+    units, steps = np.zeros((2, 3, len(UNIT_FIELDS))), np.zeros((2, len(STEP_FIELDS)))
+    usual = {"forward": 1, "input_gradient": 1, "weight_gradient": 1, "activations": 1}
+    for unit, fields in ((1, dict(head)), (2, usual | dict(block))):
+        for name, value in fields.items():
+            units[0, unit, UNIT_FIELDS.index(name)] = value
+    for name, value in ({"memory_limit": 1e9} | dict(step)).items():
+        steps[1, STEP_FIELDS.index(name)] = value
+    shape = [SCHEDULES.index(schedule), ranks, virtual, micro_batches]
+    return PipelineJob(
+        units=units,
+        steps=steps,
+        rows=np.array([[0, 1]], np.int32),
+        layer_unit=np.full(layers, 2, np.int32),
+        pipelines=np.array([[*shape, 0, 1, blocking, 0 if split else BEST_SPLIT]], np.int32),
+        splits=np.array(split or [], np.int32),
+        forward_only=forward_only,
+    )
+
+
+def step_time(*arguments, **keywords):
+    return job(*arguments, **keywords).evaluate().step_time[0]
+
+
+@pytest.mark.parametrize(("p", "rounds"), list(itertools.product([1, 2, 3, 8], [1, 2, 5])))
+def test_textbook_bubble_and_micro_batches_in_flight(p, rounds):
+    """Narayanan et al. 2021: the bubble is (p - 1) / (v m) of the busy time."""
+    m = p * rounds
+    in_flight = {
+        ("gpipe", 1): [m] * p,
+        ("1f1b", 1): [p - rank for rank in range(p)],
+        # Korthikanti et al. 2022: the first rank holds p (1 + (p - 1) / (p v)) stages' worth.
+        ("interleaved", 3): [min(3 * p + p - 1 - 2 * rank, 3 * m) for rank in range(p)],
+    }
+    for (schedule, v), expected in in_flight.items():
+        pipeline = job(schedule, p, m, virtual=v, split=[1] * (p * v))
+        assert pipeline.evaluate().step_time[0] == 3 * (v * m + p - 1)
+        assert pipeline.memory_by_category().sum(axis=1).tolist() == expected
+
+
+def test_fewer_micro_batches_than_stages():
+    assert step_time("1f1b", 8, 3) == 3 * (3 + 7)
+
+
+def test_forward_only_fills_the_pipeline_once():
+    assert step_time("1f1b", 4, 6, forward_only=True) == 6 + 3
+
+
+def test_sends_on_one_link_wait_their_turn():
+    """Four 5 s sends leave at 1, 6, 11 and 16; the last forward then takes 1 s more."""
+    assert step_time("gpipe", 2, 4, forward_only=True, step={"far_send": 5}) == 22
+
+
+def test_a_blocking_send_holds_up_the_sender():
+    slow = {"forward_only": True, "step": {"far_send": 0.5}}
+    assert step_time("gpipe", 2, 4, **slow) == 4 + 0.5 + 1
+    assert step_time("gpipe", 2, 4, blocking=True, **slow) == 4 * 1.5 + 1
+
+
+def test_gradients_are_reduced_once_a_step_and_overlap_the_last_backward():
+    """Four layers, three micro-batches: 36 s of compute. The first bucket is ready at 30 s."""
+    assert step_time(micro_batches=3, layers=4, block={"last_reduce": 1}) == 36 + 1
+    assert step_time(micro_batches=3, layers=4, block={"last_reduce": 5}) == 30 + 4 * 5
+    assert step_time(micro_batches=3, layers=4, block={"late_reduce": 1}) == 36 + 4
+
+
+def test_gathers_are_prefetched_one_layer_ahead():
+    forward = {"layers": 4, "forward_only": True}
+    assert step_time(block={"forward_gather": 0.5}, **forward) == 0.5 + 4
+    assert step_time(block={"forward_gather": 3}, **forward) == 4 * 3 + 1
+
+
+def test_the_slower_of_host_and_device_sets_a_pass():
+    """The host needs 2 s for each of two blocks; the device needs 1 s each and 3 s for the head."""
+    costs = {"block": {"host_forward": 2}, "layers": 2, "forward_only": True}
+    assert step_time(**costs) == 4
+    assert step_time(head={"forward": 3}, **costs) == 5
+    assert step_time(head={"forward": 3}, step={"host_serial": 0.25}, **costs) == 5 + 1
+
+
+def test_the_optimizer_waits_for_every_rank():
+    assert step_time("1f1b", 2, 2, head={"optimizer": 7}, step={"overhead": 0.5}) == 9 + 7 + 0.5
+
+
+@pytest.mark.parametrize(
+    ("layers", "ranks", "head"), [(28, 8, 0), (9, 4, 7), (12, 3, 4), (5, 4, 20)]
+)
+def test_the_chosen_split_has_the_least_busy_rank_of_any(layers, ranks, head):
+    def busiest(split):
+        return max(3 * max(split), 3 * split[-1] + head)
+
+    split = job("1f1b", ranks, 64, layers=layers, head={"forward": head}).evaluate().split(0)
+    # The other ranks are alike, so only the last one's share is open.
+    best = min(busiest([-((last - layers) // (ranks - 1)), last]) for last in range(layers + 1))
+    assert (sum(split), busiest(split)) == (layers, best)
+
+
+def test_layers_move_to_later_stages_when_the_first_runs_out_of_memory():
+    """Rank r holds 4 - r micro-batches, so 8 bytes hold 2, 2, 4 and 8 layers."""
+    found = job("1f1b", 4, 8, layers=12, step={"memory_limit": 8}).evaluate()
+    assert (found.split(0), found.peak[0], found.fits[0]) == ((2, 2, 4, 4), 8, True)
+
+
+def test_the_replay_equals_the_engine_on_random_costs():
+    for seed in range(150):
+        rng = np.random.default_rng(seed)
+
+        def costs(names, rng=rng):
+            return {name: rng.integers(50) / 7 for name in names if rng.random() < 0.6}
+
+        def unit(costs=costs):
+            fields = costs(UNIT_FIELDS)
+            return {k: round(v) if k in UNIT_FIELDS[13:] else v for k, v in fields.items()}
+
+        schedule, ranks = str(rng.choice(["gpipe", "1f1b", "interleaved"])), int(rng.integers(1, 5))
+        virtual = int(rng.integers(2, 4)) if schedule == "interleaved" else 1
+        pipeline = job(
+            schedule,
+            ranks,
+            ranks * int(rng.integers(1, 4)),
+            virtual=virtual,
+            split=[1, *rng.integers(0, 4, ranks * virtual - 1)],
+            block=unit(),
+            head=unit(),
+            step=costs(STEP_FIELDS),
+            blocking=seed % 2,
+        )
+        found, timeline = pipeline.evaluate(), step_timeline(pipeline.lower(), ranks)
+        peaks = pipeline.memory_by_category().sum(axis=1)
+        assert timeline.makespan_s == found.step_time[0]
+        assert list(timeline.peak_bytes.values()) == peaks.tolist()
+        assert (peaks.max(), peaks[0]) == (found.peak[0], found.first_rank_peak[0])
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"block": {"forward": np.nan}}, "field 0 of unit 2 is"),
+        ({"step": {"far_send": -1}}, "field 1 of step 1 is -1"),
+        ({"micro_batches": 2**30}, "forward passes"),
+        ({"schedule": "gpipe", "ranks": 2, "micro_batches": 3, "virtual": 2}, "cannot run 3"),
+        ({"ranks": 2, "split": [3, -1]}, "-1 layers"),
+        ({"ranks": 3, "split": [1, 1]}, "outside the splits"),
+    ],
+)
+def test_bad_tables_are_refused(keywords, message):
+    with pytest.raises(ArrayError, match=message):
+        job(**keywords).evaluate()

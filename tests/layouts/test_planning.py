@@ -1,0 +1,139 @@
+import itertools
+import pickle
+
+import numpy as np
+import pytest
+
+from shardwright import InputError, NothingFitsError, load_model, plan, simulate
+
+FLAGS = ("tp", "pp", "cp", "ep", "micro_batch", "schedule", "virtual_stages", "zero_stage")
+FLAGS += ("recompute",)
+
+
+def random_job(seed):
+    rng = np.random.default_rng(seed)
+    name = rng.choice(["llama-3.1-8b", "gpt2", "mixtral-8x7b", "deepseek-v3", "gemma-2-9b"])
+    gpus = int(rng.choice([4, 6, 8, 12, 16]))
+    model = load_model(str(name)).replace(layers=int(rng.integers(4, 11)))
+    return model, {
+        "gpu": "h100",
+        "gpus": gpus,
+        "global_batch": gpus * int(rng.choice([1, 2, 3])),
+        "seq_len": int(rng.choice([1536, 6144])),
+        "network_gbps": float(rng.choice([25, 400])),
+        "memory_gib": 26 * model.parameters / gpus / 2**30 + float(rng.choice([22, 60])),
+        "gpus_per_node": 4,
+        "framework": str(rng.choice(["megatron", "general"])),
+        "forward_only": seed % 7 == 6,
+    }
+
+
+def ranked(found):
+    return [(p.layout, p.step_time_s, p.peak_memory_gib) for p in (*found.plans, *found.trials)]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_pruning_threads_and_simulate_all_agree(seed):
+    model, job = random_job(seed)
+    pruned, exhaustive = plan(model, **job, threads=1), plan(model, **job, exhaustive=True)
+    threaded = plan(model, **job, threads=3)
+    assert ranked(pruned) == ranked(exhaustive) == ranked(threaded)
+    assert pruned.layouts_simulated == threaded.layouts_simulated <= exhaustive.layouts_simulated
+    for entry in pruned.plans[::3]:
+        alone = simulate(model, **job, **{flag: getattr(entry.layout, flag) for flag in FLAGS})
+        assert (alone.layout, alone.step_time_s) == (entry.layout, entry.step_time_s)
+        assert alone.fits
+
+
+def test_the_search_covers_every_layout_that_simulate_accepts():
+    model = load_model("llama-3.2-1b").replace(layers=4)
+    job = {"gpu": "a100", "gpus": 6, "global_batch": 6, "seq_len": 1024, "framework": "megatron"}
+    job |= {"zero_stage": 1, "recompute": "none"}
+    names = ("tp", "pp", "cp", "micro_batch", "virtual_stages")
+    accepted = {}
+    for values in itertools.product([1, 2, 3], [1, 2, 3, 6], [1, 2, 3], [1, 2, 3, 6], [1, 2, 3, 4]):
+        try:
+            one = simulate(model, **job, **dict(zip(names, values, strict=True)))
+        except InputError:
+            continue
+        accepted[one.layout] = one.step_time_s
+    found = plan(model, **job, exhaustive=True, top=1000)
+    assert {entry.layout: entry.step_time_s for entry in found.plans} == accepted
+    assert found.layouts_considered == found.layouts_simulated == len(accepted) > 20
+
+
+JOB = {"gpu": "h100", "gpus": 32, "global_batch": 128, "seq_len": 4096}
+
+
+@pytest.fixture(scope="module")
+def found():
+    return plan("llama-3.1-8b", **JOB, top=300)
+
+
+def test_ranking_headroom_ties_and_trials(found):
+    times = [entry.step_time_s for entry in found.plans]
+    assert times == sorted(times)
+    assert min(entry.free_memory_gib for entry in found.plans) >= 0.05 * 79.11
+    for entry in found.plans:
+        assert entry.ties_with_winner == (entry.step_time_s <= found.best.step_time_range_s[1])
+        assert entry.tight == (entry.free_memory_gib < 7.911)
+    assert found.trials[0] == found.best
+    assert len({(t.layout.tp, t.layout.pp, t.layout.cp) for t in found.trials}) == 3
+    assert pickle.loads(pickle.dumps(found)) == found
+
+
+def test_axes_can_be_pinned_or_limited():
+    limited = plan(
+        "llama-3.1-8b", **JOB, tp=4, pp=[2, 3], recompute="full", micro_batch=range(2, 5)
+    )
+    layouts = [entry.layout for entry in limited.plans]
+    assert {(one.tp, one.pp, one.recompute) for one in layouts} == {(4, 2, "full")}
+    assert {one.micro_batch for one in layouts} <= {2, 4}
+
+
+def test_a_range_of_batches_is_ranked_by_throughput():
+    job = JOB | {"gpus": 24, "tp": [1, 2], "cp": 1}
+    best = plan("llama-3.1-8b", **job | {"global_batch": range(100, 131)}).best
+    each = [plan("llama-3.1-8b", **job | {"global_batch": n}, top=1).best for n in range(100, 131)]
+    assert best.tokens_per_s_per_gpu == max(one.tokens_per_s_per_gpu for one in each)
+
+
+def test_why_a_layout_lost(found):
+    assert "loses on tensor traffic" in found.why(tp=16)
+    assert "must divide the model's 32 attention heads" in found.why(tp=3)
+    assert "no layout fits in memory" in found.why(tp=1, pp=1, cp=1, zero_stage=0)
+    assert found.why(tp=found.best.layout.tp).startswith("It won")
+    assert "limits left it out" in plan("llama-3.1-8b", **JOB, tp=16).why(tp=2)
+
+
+def test_when_nothing_fits_the_nearest_miss_and_the_fixes_hold():
+    job = {"gpu": "h100", "gpus": 8, "global_batch": 64, "seq_len": 4096, "cp": 1}
+    with pytest.raises(NothingFitsError, match=r"(?s)It would fit with.*32 GPUs.*b300") as raised:
+        plan("llama-3.1-70b", **job)
+    everything = plan("llama-3.1-70b", **job, memory_gib=1e6, exhaustive=True, top=10**5).plans
+    assert raised.value.nearest.peak_memory_gib <= min(one.peak_memory_gib for one in everything)
+    assert plan("llama-3.1-70b", **job | {"gpus": 32}).best.fits
+
+
+def test_a_capped_search_gives_its_gap(found):
+    capped = plan("llama-3.1-8b", **JOB, work_cap=1)
+    assert not capped.optimal
+    assert capped.best.step_time_s * (1 - capped.gap) <= found.best.step_time_s
+    assert "work cap" in capped.notes[-1]
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"tp": 3}, "no layout is valid: tp must divide the model's 32 attention heads"),
+        ({"dp": 5}, "dp was limited to 5"),
+        ({"dp": 32, "global_batch": 100}, "must divide the global batch"),
+        ({"top": 0}, "top is 0"),
+        ({"tp": []}, "at least 1 item"),
+        ({"global_batch": range(1, 10**9)}, "narrow it"),
+        ({"global_batch": range(1, 60_000)}, "the limit is 2,000,000"),
+    ],
+)
+def test_bad_searches_are_refused(changes, message):
+    with pytest.raises(InputError, match=message):
+        plan("llama-3.1-8b", **JOB | changes)
