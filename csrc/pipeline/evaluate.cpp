@@ -3,6 +3,7 @@
 #include "common/parallel.hpp"
 #include "pipeline/automatic.hpp"
 #include "pipeline/bounds.hpp"
+#include "pipeline/capacity.hpp"
 #include "pipeline/memory.hpp"
 #include "pipeline/partition.hpp"
 
@@ -33,6 +34,7 @@ class Evaluator {
           schedule_(outline_of(job, pipeline_)),
           in_flight_(most_in_flight(schedule_)),
           partitioner_(schedule_, in_flight_),
+          capacity_(job, pipeline_, in_flight_),
           fixed_split_(job.fixed_split(pipeline_)) {
         const auto layers = static_cast<Index>(job.tables.layer_unit.size());
         if (layers % schedule_.chunks() == 0) even_split_ = even_split(layers, schedule_.chunks());
@@ -46,6 +48,7 @@ class Evaluator {
             try_split(fixed_split_);
             return;
         }
+        if (!capacity_.may_hold(setting, attempt.time_cutoff, attempt.memory_cutoff)) return;
         const Split balanced = partitioner_.balanced(setting);
         const Bytes memory = try_split(balanced);
         if (!even_split_.empty() && even_split_ != balanced) try_split(even_split_);
@@ -65,6 +68,13 @@ class Evaluator {
         Stages stages(setting, schedule_, split);
         const Bytes memory = memory_bound(stages, schedule_, in_flight_);
         if (memory > attempt.memory_cutoff) return memory;
+        if (!attempt.timed_if_too_large && memory > setting.step.memory_limit) {
+            flush();
+            const auto peaks = peak_memory(stages, schedule_);
+            const Bytes peak = total(std::ranges::max(peaks, {}, total));
+            record({index_, attempt.setting, {infinity, peak, total(peaks[0])}, false, split});
+            return memory;
+        }
         if (attempt.time_cutoff < infinity &&
             time_bound(stages, schedule_, pipeline_.blocking_sends) > attempt.time_cutoff) {
             return memory;
@@ -106,6 +116,7 @@ class Evaluator {
     const Schedule schedule_;  ///< only its outline: most pipelines never reach a replay
     const std::vector<Index> in_flight_;
     const Partitioner partitioner_;
+    const Capacity capacity_;
     const Split fixed_split_;
     Split even_split_;
     Program program_;
@@ -129,6 +140,15 @@ std::vector<Outcome> evaluate_pipeline(const Job& job, Index pipeline,
         evaluator.add(attempts[i]);
     }
     return evaluator.finish();
+}
+
+Measures measure(const Job& job, const Outcome& outcome) {
+    const Pipeline& pipeline = job.pipelines[outcome.pipeline];
+    const Schedule schedule = job.schedule_of(pipeline);
+    Stages stages(job.tables[outcome.setting], schedule, outcome.split);
+    Measures measures;
+    replay(schedule, compile(schedule), pipeline.blocking_sends, {&stages, 1}, {&measures, 1});
+    return measures;
 }
 
 std::vector<Outcome> evaluate(const Job& job, int threads, Interrupt interrupt) {

@@ -24,6 +24,8 @@ struct Attempt {
     Index setting;
     Seconds time_cutoff = infinity;
     Bytes memory_cutoff = infinity;
+    /// If not, a layout that cannot fit may get an infinite time, for `measure` to fill in.
+    bool timed_if_too_large = true;
 };
 
 /// Times the attempts on one pipeline, in order. One whose bounds pass a cutoff is left out.
@@ -33,6 +35,9 @@ struct Attempt {
 std::vector<Outcome> evaluate_pipeline(const Job& job, Index pipeline,
                                        std::span<const Attempt> attempts,
                                        const std::function<void()>& poll);
+
+/// Times an outcome of a named or custom schedule, with its split.
+Measures measure(const Job& job, const Outcome& outcome);
 
 /// Every layout of the job, in order.
 std::vector<Outcome> evaluate(const Job& job, int threads, Interrupt interrupt);

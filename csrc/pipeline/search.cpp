@@ -44,6 +44,9 @@ class Search {
             run_wave(wave, interrupt);
             if (wave_size < pruning_wave) wave_size *= 2;
         }
+        for (Outcome& best : ranking_.best) {
+            if (best.measures.step_time == infinity) best.measures = measure(job_, best);
+        }
         return std::move(ranking_);
     }
 
@@ -94,7 +97,7 @@ class Search {
             const double bound = score_bound(pipeline, s);
             if (bound == infinity || bound > cutoff) continue;
             if (query_.least_memory) {
-                attempts.push_back({s, infinity, cutoff});
+                attempts.push_back({s, infinity, cutoff, false});
             } else {
                 attempts.push_back({s, cutoff / query_.weight[s], totals_[s].memory_limit()});
             }

@@ -77,6 +77,8 @@ class Columns:
         return self.global_batch // self.dp // self.micro_batch
 
     def take(self, rows: Any) -> Self:
+        if isinstance(rows, np.ndarray) and rows.dtype == np.bool_:
+            rows = np.flatnonzero(rows)  # once, not for each column
         return type(self)(**{f.name: getattr(self, f.name)[rows] for f in fields(self)})
 
     def numbered(self) -> Self:
@@ -84,12 +86,14 @@ class Columns:
 
     def with_each(self, name: str, values: Sequence[int]) -> Self:
         """Each row once for each of the `values` of one column."""
-        return self.with_each_of(name, np.zeros(len(self), np.int64), lambda _: values)
+        return self._spread(name, [values], np.zeros(len(self), np.int64))
 
     def with_each_of(self, name: str, key: Counts, values: Callable[[int], Sequence[int]]) -> Self:
         """The same, where the values depend on the row's `key`."""
-        distinct, which = np.unique(key, return_inverse=True)
-        choices = [values(value) for value in distinct.tolist()]
+        first, which = distinct_rows(key)
+        return self._spread(name, [values(value) for value in key[first].tolist()], which)
+
+    def _spread(self, name: str, choices: Sequence[Sequence[int]], which: Counts) -> Self:
         sizes = np.array([len(choice) for choice in choices])
         flat = np.concatenate([np.asarray(choice, np.int64) for choice in choices])
         if (sizes == 1).all():
@@ -121,8 +125,15 @@ def distinct_rows(*columns: Any) -> tuple[Counts, Counts]:
             key, size = np.unique(key, return_inverse=True)[1], len(key)
         if span > 1:
             key, size = key * span + (column - lowest), size * span
-    _, first, which = np.unique(key, return_index=True, return_inverse=True)
-    return first, which
+    if size * len(key) >= 2**62:
+        return np.unique(key, return_index=True, return_inverse=True)[1:]
+    # With its row number in its low bits, a key needs only a plain sort, which is vectorised.
+    bits = (len(key) - 1).bit_length()
+    packed = np.sort(key << bits | np.arange(len(key)))
+    rows, starts = packed & ((1 << bits) - 1), np.ones(len(key), np.bool_)
+    starts[1:] = (packed[1:] ^ packed[:-1]) >> bits
+    key[rows] = np.cumsum(starts) - 1
+    return rows[starts], key
 
 
 @lru_cache(maxsize=4096)

@@ -1,0 +1,91 @@
+"""Bounds and shortcuts in the search never change an answer."""
+
+import random
+
+import numpy as np
+import pytest
+
+from shardwright import NothingFitsError, load_model, plan, simulate, simulate_many
+from shardwright.layouts.columns import NAMED_VALUES, distinct_rows
+from shardwright.layouts.space import Axes, list_layouts
+from shardwright.layouts.workload import make_workload
+
+
+def random_job(seed):
+    """Small enough to time in full, with memory, the network and the host each binding in turn."""
+    pick = random.Random(seed).choice
+    model = load_model("llama-3.1-8b").replace(
+        layers=pick([5, 12, 18, 23]), hidden=pick([512, 4096]), vocab=pick([1024, 128256])
+    )
+    size = {"gpus": pick([4, 6, 8, 16]), "global_batch": pick([12, 32, 48]), "seq_len": 4096}
+    limits = {"tp": pick([1, 2]), "cp": 1, "micro_batch": [1, 2]}
+    if seed % 2:
+        limits["pp"] = [2, 3, 4, 8]
+    options = {
+        "gpu": pick(["a100", "b200"]),
+        "memory_gib": pick([8, 16, 24, 40, 80]),
+        "network_gbps": pick([10, 400]),
+        "gpus_per_node": pick([1, 2, 8]),
+        "framework": pick(["megatron", "general", "torchtitan"]),
+    }
+    return model, size | limits, options
+
+
+def every_layout(model, axes, options):
+    """Priced one by one, which uses no bound at all."""
+    rest = {name: value for name, value in options.items() if name != "gpu"}
+    space = list_layouts(make_workload(model, options["gpu"], **rest), Axes(**axes))
+    ranges = zip(space.first_setting, space.end_setting, strict=True)
+    settings = space.settings.take(np.concatenate([np.arange(*ends) for ends in ranges]))
+    pipelines = space.pipelines.take(
+        np.repeat(np.arange(len(space.pipelines)), space.end_setting - space.first_setting)
+    )
+    plain = ("gpus", "global_batch", "seq_len", "tp", "pp", "micro_batch", "zero_stage")
+    return simulate_many(
+        model,
+        {name: getattr(settings, name) for name in plain},
+        recompute=np.array(NAMED_VALUES["recompute"])[settings.recompute],
+        schedule=np.array(NAMED_VALUES["schedule"])[pipelines.schedule],
+        virtual_stages=pipelines.virtual_stages,
+        headroom=0,
+        **options,
+    )
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_the_search_finds_what_pricing_every_layout_finds(seed):
+    model, axes, options = random_job(seed)
+    rows = every_layout(model, axes, options)
+    fitting = np.sort(rows["step_time_s"][rows["fits"]])
+    if not len(fitting):
+        with pytest.raises(NothingFitsError) as refused:
+            plan(model, headroom=0, **axes, **options)
+        nearest = refused.value.nearest
+        assert nearest.peak_memory_gib <= rows["peak_memory_gib"].min()
+        assert nearest.step_time_s == simulate(nearest).step_time_s
+        assert nearest.peak_memory_gib == simulate(nearest).peak_memory_gib
+        return
+    for top in (1, 12):
+        found = plan(model, top=top, headroom=0, **axes, **options)
+        assert [entry.step_time_s for entry in found.plans] == list(fitting[:top])
+    exhaustive = plan(model, top=12, exhaustive=True, headroom=0, **axes, **options)
+    assert exhaustive.plans == found.plans
+    assert exhaustive.layouts_simulated == len(fitting)
+
+
+@pytest.mark.parametrize(("pp", "virtual_stages"), [(1, 1), (2, 1), (5, 1), (2, 2), (4, 3), (5, 6)])
+@pytest.mark.parametrize("rounds", [1, 3, 4, 9])
+def test_memory_from_a_schedules_outline_is_that_of_the_whole_step(pp, virtual_stages, rounds):
+    size = {"gpus": pp, "global_batch": pp * rounds, "seq_len": 2048}
+    priced = simulate("llama-3.1-8b", gpu="h100", pp=pp, virtual_stages=virtual_stages, **size)
+    fullest = max(sum(stage.values()) for stage in priced.memory_by_stage_gib())
+    assert priced.peak_memory_gib == pytest.approx(fullest, rel=1e-12)
+    assert priced.step_time_s == priced.timeline().makespan_s
+
+
+@pytest.mark.parametrize("highest", [1, 5, 2**20, 2**40])
+def test_distinct_rows_agree_with_numpy(highest):
+    table = np.random.default_rng(0).integers(-1, highest, (3, 40)).repeat(3, axis=1)
+    table = np.random.default_rng(1).permutation(table, axis=1)
+    _, first, which = np.unique(table, axis=1, return_index=True, return_inverse=True)
+    assert [list(part) for part in distinct_rows(*table)] == [list(first), list(which.ravel())]
