@@ -21,5 +21,5 @@ def test_any_planners_file_opens(make, tmp_path):
 
 def test_another_kind_of_file_is_named(tmp_path):
     (path := tmp_path / "other.json").write_text('{"format_version": 1, "kind": "graph"}')
-    with pytest.raises(InputError, match=r"has kind 'graph'.*layout_plan"):
+    with pytest.raises(InputError, match=r"has kind 'graph'.*layout-plan"):
         load_plan(path)

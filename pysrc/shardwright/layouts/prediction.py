@@ -24,7 +24,7 @@ from shardwright.layouts.tables import block_setting
 from shardwright.layouts.workload import Workload
 from shardwright.timeline import Timeline
 
-KIND = "layout_plan"
+KIND = "layout-plan"
 
 TIGHT_SHARE = 0.10
 """A layout that leaves less of the GPU's memory free is within the error of running out."""
