@@ -24,8 +24,8 @@ constexpr Measures no_result{infinity, infinity, infinity};
 struct Named {
     ScheduleKind kind;
     Schedule schedule;
-    Program program;
     std::vector<Index> in_flight;
+    Program program = {};  ///< compiled on first use
 };
 
 /// The named schedules that deal chunks to ranks in one way: looped, or in a V.
@@ -39,7 +39,7 @@ struct Found {
 /// Looks for the best order of one setting, split and placement.
 class OrderSearch {
   public:
-    OrderSearch(Stages& stages, const Placement& placement, bool blocking_sends, Found& best,
+    OrderSearch(Stages& stages, Placement& placement, bool blocking_sends, Found& best,
                 const std::function<void()>& poll)
         : stages_(stages),
           placement_(placement),
@@ -49,8 +49,15 @@ class OrderSearch {
           poll_(poll),
           trials_left_(pass_budget / any_.chunks() / any_.micro_batches) {}
 
-    void try_named() {
-        for (const Named& named : placement_) offer(named.schedule, named.program);
+    void try_named(const Attempt& cutoffs) {
+        for (Named& named : placement_) {
+            if (memory_bound(stages_, named.schedule, named.in_flight) > cutoffs.memory_cutoff ||
+                time_bound(stages_, named.schedule, blocking_sends_) > cutoffs.time_cutoff) {
+                continue;
+            }
+            if (named.program.instructions.empty()) named.program = compile(named.schedule);
+            offer(named.schedule, named.program);
+        }
     }
 
     void try_smallest() {
@@ -111,7 +118,7 @@ class OrderSearch {
     }
 
     Stages& stages_;
-    const Placement& placement_;
+    Placement& placement_;
     const Schedule& any_;
     const bool blocking_sends_;
     Found& best_;
@@ -156,26 +163,28 @@ class Builder {
     }
 
     /// Placements whose bounds pass a cutoff are left out, so there may be no result.
-    Found best_order(const Setting& setting, const Split& split, Attempt cutoffs) const {
+    Found best_order(const Setting& setting, const Split& split, Attempt cutoffs) {
         const Bytes limit = setting.step.memory_limit;
+        const bool blocking_sends = pipeline_.blocking_sends;
         const std::vector<Index> one_each(split.size(), 1);
         Found best;
-        for (const Placement& placement : placements_) {
+        for (Placement& placement : placements_) {
             const Schedule& any = placement.front().schedule;
             Stages stages(setting, any, split);
             const Bytes memory = memory_bound(stages, any, one_each);
             if (memory > cutoffs.memory_cutoff) continue;
-            OrderSearch search(stages, placement, pipeline_.blocking_sends, best, poll_);
-            if (job_.forward_only) {
-                search.try_named();
-                continue;
+            OrderSearch search(stages, placement, blocking_sends, best, poll_);
+            search.try_named(cutoffs);
+            if (cutoffs.named_only || job_.forward_only || any.ranks() == 1) continue;
+
+            if (best.measures.peak <= limit) {
+                cutoffs.time_cutoff = std::min(cutoffs.time_cutoff, best.measures.step_time);
             }
-            const Seconds time = any_order_time_bound(stages, any, pipeline_.blocking_sends);
+            const Seconds time = std::max(any_order_time_bound(stages, any, blocking_sends),
+                                          crowded_time_bound(stages, any));
             if (time > cutoffs.time_cutoff) continue;
-            search.try_named();
-            const bool can_gain = best.measures.peak > limit || time <= best.measures.step_time;
-            if (can_gain && memory <= limit && any.ranks() > 1) search.try_built();
-            if (best.measures.peak > limit) search.try_smallest();
+            search.try_smallest();
+            if (memory <= limit) search.try_built();
         }
         return best;
     }
@@ -188,8 +197,7 @@ class Builder {
             placements_.back().front().schedule.rank_of_chunk != schedule.rank_of_chunk) {
             placements_.emplace_back();
         }
-        placements_.back().push_back(
-            {pipeline.kind, schedule, compile(schedule), most_in_flight(schedule)});
+        placements_.back().push_back({pipeline.kind, schedule, most_in_flight(schedule)});
     }
 
     const Job& job_;
@@ -203,7 +211,7 @@ class Builder {
 std::vector<Outcome> evaluate_automatic(const Job& job, Index pipeline,
                                         std::span<const Attempt> attempts,
                                         const std::function<void()>& poll) {
-    const Builder builder(job, job.pipelines[pipeline], poll);
+    Builder builder(job, job.pipelines[pipeline], poll);
     std::vector<Outcome> outcomes;
     for (Attempt attempt : attempts) {
         poll();

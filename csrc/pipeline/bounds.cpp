@@ -123,4 +123,46 @@ Seconds any_order_time_bound(Stages& stages, const Schedule& schedule, bool bloc
     return rounding_margin * (std::ranges::max(ends) + stages.closing());
 }
 
+Seconds crowded_time_bound(Stages& stages, const Schedule& schedule) {
+    struct Rank {
+        double byte_seconds = 0, forward_per_byte = 0;
+        Bytes working = infinity;
+        Seconds busy = 0, first_gradient = infinity;
+    };
+    std::vector<Rank> ranks(schedule.ranks());
+    Seconds way_back = 0, way_there = 0;
+    for (Index chunk = schedule.chunks(); chunk-- > 0;) {
+        const auto least = [&](PassKind a, PassKind b) {
+            return std::min(stages.pass(chunk, a).compute.after_start,
+                            stages.pass(chunk, b).compute.after_start);
+        };
+        const Seconds forward = least(PassKind::forward, PassKind::first_forward);
+        const Seconds whole = least(PassKind::backward, PassKind::last_backward);
+        const Seconds input = stages.pass(chunk, PassKind::input_gradient).compute.after_start;
+        const Seconds weight = least(PassKind::weight_gradient, PassKind::last_weight_gradient);
+        const Seconds send = stages.send(chunk, Work::forward);
+        const ChunkTotals& totals = stages.totals(chunk);
+
+        Rank& rank = ranks[schedule.rank_of_chunk[chunk]];
+        rank.first_gradient = std::min(rank.first_gradient, way_back + send);
+        way_there += forward + send;
+        way_back += std::min(whole, input) + send;
+        rank.byte_seconds += totals.saved() * (way_there + way_back);
+        rank.forward_per_byte =
+            std::max(rank.forward_per_byte, forward / std::max(totals.saved(), 1e-100));
+        rank.working = std::min(rank.working, totals.working);
+        rank.busy += forward + std::min(whole, input + weight);
+    }
+    Seconds slowest = 0;
+    for (Index index = 0; index < schedule.ranks(); ++index) {
+        const Rank& rank = ranks[index];
+        const Bytes room = std::max(
+            stages.setting().step.memory_limit - stages.rank(index).resident() - rank.working, 1.0);
+        const Seconds idle = way_there + rank.first_gradient - room * rank.forward_per_byte;
+        slowest = std::max({slowest, schedule.micro_batches * rank.byte_seconds / room,
+                            schedule.micro_batches * rank.busy + idle});
+    }
+    return rounding_margin * (slowest + stages.closing());
+}
+
 }  // namespace shardwright::pipeline

@@ -26,6 +26,7 @@ struct Attempt {
     Bytes memory_cutoff = infinity;
     /// If not, a layout that cannot fit may get an infinite time, for `measure` to fill in.
     bool timed_if_too_large = true;
+    bool named_only = false;  ///< an automatic pipeline builds nothing, for a quick upper bound
 };
 
 /// Times the attempts on one pipeline, in order. One whose bounds pass a cutoff is left out.

@@ -50,6 +50,15 @@ class Search {
         return std::move(ranking_);
     }
 
+    /// Building is dear, and only gains on named schedules, so these give it a cutoff to start
+    /// from.
+    void seed_cutoff(Interrupt& interrupt) {
+        named_only_ = true;
+        run(interrupt);
+        ranking_ = {};
+        named_only_ = false;
+    }
+
   private:
     struct Lead {
         double promise;
@@ -99,7 +108,8 @@ class Search {
             if (query_.least_memory) {
                 attempts.push_back({s, infinity, cutoff, false});
             } else {
-                attempts.push_back({s, cutoff / query_.weight[s], totals_[s].memory_limit()});
+                attempts.push_back(
+                    {s, cutoff / query_.weight[s], totals_[s].memory_limit(), named_only_});
             }
         }
         return attempts;
@@ -118,7 +128,7 @@ class Search {
         });
         ranking_.simulated += simulated;
         for (auto& outcomes : found) std::ranges::move(outcomes, std::back_inserter(ranking_.best));
-        cutoff_ = keep_best(ranking_.best);
+        cutoff_ = std::min(cutoff_, keep_best(ranking_.best));
     }
 
     /// Sorts, drops what the query does not ask for, and returns the score that a newcomer needs.
@@ -150,6 +160,7 @@ class Search {
     std::vector<ModelTotals> totals_;
     Ranking ranking_;
     double cutoff_ = infinity;
+    bool named_only_ = false;
 };
 
 }  // namespace
@@ -161,7 +172,10 @@ Ranking search(const Job& job, const Query& query, Interrupt interrupt) {
         if (query.weight[s] > 0 && query.weight[s] < infinity) continue;
         reject("weight[", s, "] is ", query.weight[s], "; it must be finite and above 0");
     }
-    return Search(job, query).run(interrupt);
+    Search search(job, query);
+    const bool builds = std::ranges::count(job.pipelines, ScheduleKind::automatic, &Pipeline::kind);
+    if (builds && !query.exhaustive && !query.least_memory) search.seed_cutoff(interrupt);
+    return search.run(interrupt);
 }
 
 }  // namespace shardwright::pipeline

@@ -72,6 +72,11 @@ class LayoutPlan(Displayed):
         notes = [f"Priced as it stands, though {message}" for message in broken]
         if workload.op_times and not covers(workload.op_times, block_setting(workload, columns))[0]:
             notes.append("The measured op times do not cover this layout, so it is modelled.")
+        if self.layout.schedule == "auto":
+            notes.append(
+                f"The schedule was built to keep {workload.recipe.headroom:.0%} of memory free, or "
+                "else to need the least; headroom changes that."
+            )
         if self._custom_order and not self._custom_order.keeps_losses_in_order:
             notes.append(
                 "The last stage runs its forwards out of order, so PyTorch would mix up the losses."

@@ -1,0 +1,104 @@
+"""Pipelines with made-up costs, and a slow replay that shares no code with the core."""
+
+import re
+
+import numpy as np
+
+from shardwright.kernels.pipeline import (
+    BEST_SPLIT,
+    SCHEDULES,
+    STEP_FIELDS,
+    UNIT_FIELDS,
+    PipelineJob,
+)
+from shardwright.layouts.order import names_by_rank
+
+NAMED = SCHEDULES[:-2]
+
+
+def exists(name, ranks, virtual, micro_batches):
+    in_rounds = virtual > 1 and micro_batches % max(micro_batches // ranks, 1) == 0
+    return {
+        "zb1p": virtual == 1 and ranks > 1,
+        "interleaved": in_rounds,
+        "interleaved_zb": in_rounds,
+        "looped_bfs": virtual > 1,
+        "zbv": virtual == 2,
+        "dualpipev": virtual == 2 and micro_batches >= 2 * ranks,
+        "auto": True,
+    }.get(name, virtual == 1)
+
+
+def job_of(units, steps, layers, pipelines, split=()):
+    """Each of `pipelines`, (name, ranks, virtual stages, micro-batches, blocking), runs every row."""
+    count, where = len(steps), 0 if len(split) else BEST_SPLIT
+    rows = [
+        (SCHEDULES.index(n), p, v, m, 0, count, block, where) for n, p, v, m, block in pipelines
+    ]
+    return PipelineJob(
+        units=np.concatenate([units, np.zeros_like(units[:1])]),
+        steps=np.concatenate([steps, np.zeros_like(steps[:1])]),
+        rows=np.array([(row, count) for row in range(count)], np.int32),
+        layer_unit=np.full(layers, 2, np.int32),
+        pipelines=np.array(rows, np.int32),
+        splits=np.array(split, np.int32),
+        forward_only=False,
+    )
+
+
+def plain_job(name, ranks, virtual, micro_batches, times=(1, 1, 1), split=None, **step):
+    """A layer takes `times` for F, I and W, and holds one byte from its F to its last gradient."""
+    split = split or [1] * (ranks * virtual)
+    block = dict(zip(("forward", "input_gradient", "weight_gradient"), times, strict=True))
+    block |= {"activations": 1, "deferred": 1}
+    units = np.zeros((1, 3, len(UNIT_FIELDS)))
+    units[0, 2] = [block.get(field, 0) for field in UNIT_FIELDS]
+    steps = np.array(
+        [[{"memory_limit": 1e9, **step}.get(field, 0) for field in STEP_FIELDS]], float
+    )
+    return job_of(units, steps, sum(split), [(name, ranks, virtual, micro_batches, 0)], split)
+
+
+def random_costs(rng, settings, limit):
+    """Every field is at random, and often zero, so that each matters alone in some case."""
+    units = rng.random((settings, 3, len(UNIT_FIELDS)))
+    units[..., 3:] *= rng.random(len(UNIT_FIELDS) - 3) < 0.5
+    units[:, :2] *= rng.choice([0, 0.5, 3], (1, 2, 1))
+    sizes = slice(UNIT_FIELDS.index("weights"), None)
+    units[:, 2, UNIT_FIELDS.index("activations")] = rng.random(settings)
+    units[..., sizes] = np.rint(100 * units[..., sizes])
+    steps = rng.random((settings, len(STEP_FIELDS))) * (rng.random(len(STEP_FIELDS)) < 0.5)
+    steps[:, STEP_FIELDS.index("stages_per_domain")] = 2
+    steps[:, STEP_FIELDS.index("memory_limit")] = limit
+    return units, steps
+
+
+def order_of(job):
+    return names_by_rank(job.first_order())
+
+
+def slow_replay(rows, times=(1, 1, 1), split=None):
+    """The makespan, and the most layers × micro-batches that each rank holds."""
+    forward, inputs, weights = times
+    length = {"F": forward, "I": inputs, "W": weights, "B": inputs + weights}
+    queues = [[re.fullmatch(r"(\d+)(.)(\d+)", cell).groups() for cell in row] for row in rows]
+    last = max(int(stage) for queue in queues for stage, _, _ in queue)
+    finish = {("F", -1, i): 0 for queue in queues for _, _, i in queue}
+    clock, held, peak = ([0] * len(rows) for _ in range(3))
+    while any(queues):
+        left = sum(map(len, queues))
+        for rank, queue in enumerate(queues):
+            while queue:
+                stage, work, i = int(queue[0][0]), *queue[0][1:]
+                gradient = ("F", stage, i) if stage == last else ("I", stage + 1, i)
+                needs = {"F": ("F", stage - 1, i), "W": ("I", stage, i)}.get(work, gradient)
+                if needs not in finish:
+                    break
+                layers = split[stage] if split else 1
+                clock[rank] = max(clock[rank], finish[needs]) + layers * length[work]
+                finish[work.replace("B", "I"), stage, i] = clock[rank]
+                held[rank] += layers * {"F": 1, "I": 0}.get(work, -1)
+                peak[rank] = max(peak[rank], held[rank])
+                queue.pop(0)
+        assert sum(map(len, queues)) < left, "deadlock"
+    return max(clock), peak
