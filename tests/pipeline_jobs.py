@@ -30,7 +30,7 @@ def exists(name, ranks, virtual, micro_batches):
 
 
 def job_of(units, steps, layers, pipelines, split=()):
-    """Each of `pipelines`, (name, ranks, virtual stages, micro-batches, blocking), runs every row."""
+    """Each pipeline, (name, ranks, virtual stages, micro-batches, blocking), runs every row."""
     count, where = len(steps), 0 if len(split) else BEST_SPLIT
     rows = [
         (SCHEDULES.index(n), p, v, m, 0, count, block, where) for n, p, v, m, block in pipelines
@@ -81,24 +81,36 @@ def slow_replay(rows, times=(1, 1, 1), split=None):
     """The makespan, and the most layers × micro-batches that each rank holds."""
     forward, inputs, weights = times
     length = {"F": forward, "I": inputs, "W": weights, "B": inputs + weights}
-    queues = [[re.fullmatch(r"(\d+)(.)(\d+)", cell).groups() for cell in row] for row in rows]
-    last = max(int(stage) for queue in queues for stage, _, _ in queue)
-    finish = {("F", -1, i): 0 for queue in queues for _, _, i in queue}
+    queues = [[_passes_in(cell) for cell in row] for row in rows]
+    every = [one for queue in queues for cell in queue for one in cell]
+    last = max(stage for _, stage, _ in every)
+    finish = {("F", -1, i): 0 for _, _, i in every}
     clock, held, peak = ([0] * len(rows) for _ in range(3))
+
+    def needs(work, stage, i):
+        gradient = ("F", stage, i) if stage == last else ("I", stage + 1, i)
+        return {"F": ("F", stage - 1, i), "W": ("I", stage, i)}.get(work, gradient)
+
+    def run(rank, cell):
+        inputs = {needs(*one) for one in cell} - set(cell)
+        if not inputs <= finish.keys():
+            return False
+        clock[rank] = max(clock[rank], *(finish[one] for one in inputs))
+        for work, stage, _ in cell:
+            layers = split[stage] if split else 1
+            clock[rank] += layers * length[work]
+            held[rank] += layers * {"F": 1, "I": 0}.get(work, -1)
+            peak[rank] = max(peak[rank], held[rank])
+        finish.update({(work.replace("B", "I"), stage, i): clock[rank] for work, stage, i in cell})
+        return True
+
     while any(queues):
-        left = sum(map(len, queues))
-        for rank, queue in enumerate(queues):
-            while queue:
-                stage, work, i = int(queue[0][0]), *queue[0][1:]
-                gradient = ("F", stage, i) if stage == last else ("I", stage + 1, i)
-                needs = {"F": ("F", stage - 1, i), "W": ("I", stage, i)}.get(work, gradient)
-                if needs not in finish:
-                    break
-                layers = split[stage] if split else 1
-                clock[rank] = max(clock[rank], finish[needs]) + layers * length[work]
-                finish[work.replace("B", "I"), stage, i] = clock[rank]
-                held[rank] += layers * {"F": 1, "I": 0}.get(work, -1)
-                peak[rank] = max(peak[rank], held[rank])
-                queue.pop(0)
-        assert sum(map(len, queues)) < left, "deadlock"
+        ran = [queue.pop(0) for rank, queue in enumerate(queues) if queue and run(rank, queue[0])]
+        assert ran, "deadlock"
     return max(clock), peak
+
+
+def _passes_in(cell):
+    """A pair waits for both inputs, and hands on both results at its end."""
+    found = re.findall(r"(\d+)([FBIW])(\d+)", cell)
+    return [(work, int(stage), int(i)) for stage, work, i in found]

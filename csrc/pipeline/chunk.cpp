@@ -22,6 +22,8 @@ UnitTimes unit_times(const UnitCost& unit, PassKind kind) {
             return {0, unit.weight_gradient, unit.reduce};
         case PassKind::last_weight_gradient:
             return {0, unit.weight_gradient, unit.reduce + unit.last_reduce};
+        case PassKind::exchange:
+            break;
     }
     return {};
 }

@@ -16,7 +16,20 @@ Op checked_op(const ListedOp& row, Shape shape) {
         reject("rank ", row.rank, " has work ", row.work, " on stage ", row.chunk,
                " and micro-batch ", row.micro_batch, ", which is outside the pipeline");
     }
-    return {Work(row.work), row.chunk, row.micro_batch};
+    Op op{Work(row.work), row.chunk, row.micro_batch};
+    op.paired = row.paired != 0;
+    return op;
+}
+
+void check_pairs(std::span<const Op> ops) {
+    for (std::size_t i = 0; i < ops.size(); ++i) {
+        if (!ops[i].paired) continue;
+        const Work second = i + 1 < ops.size() ? ops[i + 1].work : Work::forward;
+        if (ops[i].work != Work::forward || second == Work::forward ||
+            second == Work::weight_gradient) {
+            reject(name_of(ops[i]), " opens an overlap, which must hold an F and then a B or an I");
+        }
+    }
 }
 
 /// `works` has a bit for each pass of one micro-batch through one chunk.
@@ -44,7 +57,7 @@ std::vector<ListedOp> to_list(const Schedule& schedule) {
     std::vector<ListedOp> list;
     for (Index rank = 0; rank < schedule.ranks(); ++rank) {
         for (const Op& op : schedule.ops[rank]) {
-            list.push_back({rank, Index(op.work), op.chunk, op.micro_batch});
+            list.push_back({rank, Index(op.work), op.chunk, op.micro_batch, op.paired});
         }
     }
     return list;
@@ -75,6 +88,7 @@ Schedule from_list(std::span<const ListedOp> list, Shape shape) {
     }
     for (Index rank = 0; rank < shape.ranks; ++rank) {
         if (schedule.ops[rank].empty()) reject("rank ", rank, " has no pass; give it a stage");
+        check_pairs(schedule.ops[rank]);
     }
     return schedule;
 }

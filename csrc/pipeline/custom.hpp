@@ -13,6 +13,7 @@ struct ListedOp {
     Index work;
     Index chunk;
     Index micro_batch;
+    Index paired;
 };
 
 /// Rank by rank, each in its own order.

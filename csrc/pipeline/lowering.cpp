@@ -1,5 +1,7 @@
 #include "pipeline/lowering.hpp"
 
+#include <utility>
+
 #include "common/errors.hpp"
 #include "pipeline/memory.hpp"
 
@@ -14,7 +16,14 @@ class Lowering {
     LoweredStep run(const Program& program) {
         open_step();
         mailboxes_.resize(program.mailboxes);
-        for (const Instruction& instruction : program.instructions) add_pass(instruction);
+        for (const Instruction& instruction : program.instructions) {
+            if (instruction.kind != PassKind::exchange) {
+                add_pass(instruction);
+            } else if (instruction.inbox != none) {
+                partner_input_ = mailboxes_[instruction.inbox];
+            }
+            if (instruction.outbox != none) add_send(instruction);
+        }
         close_step();
         return std::move(step_);
     }
@@ -70,6 +79,7 @@ class Lowering {
         const Work work = work_of(pass.kind);
         const Index before = latest.compute;
         const Index input = pass.inbox == none ? none : mailboxes_[pass.inbox];
+        const Index partner_input = std::exchange(partner_input_, none);
         Index first_compute = none;
 
         // Whatever waits for the stream's previous task waits for the input too.
@@ -79,9 +89,10 @@ class Lowering {
             const TaskKind kind = computes                       ? TaskKind(work)
                                   : activity == Activity::gather ? TaskKind::gather
                                                                  : TaskKind::reduce;
+            const bool opens = a == before || b == before;
             const Index task = add({kind, Index(work), pass.chunk, pass.micro_batch, part},
                                    pass.rank, computes ? compute_stream : link_stream, duration,
-                                   {a, b, a == before || b == before ? input : none});
+                                   {a, b, opens ? input : none, opens ? partner_input : none});
             if (computes && first_compute == none) first_compute = task;
             return task;
         };
@@ -93,8 +104,11 @@ class Lowering {
         const PassMemory memory = pass_memory(stages_.totals(pass.chunk), work);
         change_memory(first_compute, pass.rank, memory.takes, 1);
         change_memory(latest.compute, pass.rank, memory.returns, -1);
+    }
 
-        if (pass.outbox == none) return;
+    void add_send(const Instruction& pass) {
+        Latest& latest = ranks_[pass.rank];
+        const Work work = work_of(pass.kind);
         latest.send =
             add({TaskKind::send, Index(work), pass.chunk, pass.micro_batch}, pass.rank, send_stream,
                 stages_.send(pass.chunk, work), {latest.compute, latest.send});
@@ -131,6 +145,7 @@ class Lowering {
     const bool blocking_sends_;
     std::vector<Latest> ranks_;
     std::vector<Index> mailboxes_;
+    Index partner_input_ = none;  ///< what the next pass waits for on behalf of its pair
     std::vector<UnitTimes> units_;
     LoweredStep step_;
 };

@@ -52,10 +52,11 @@ struct Delay {
     Seconds after_link;
 };
 
+inline constexpr Streams<Delay> empty_pass{{0, -infinity}, {-infinity, 0}};
+
 /// The exact effect of a pass on both streams, whenever it runs.
 inline Streams<Delay> summarise_pass(std::span<const UnitTimes> units) {
-    const Streams<Delay> before{{0, -infinity}, {-infinity, 0}};
-    return lay_out_pass(units, before, [](Activity, Index, Seconds duration, Delay a, Delay b) {
+    return lay_out_pass(units, empty_pass, [](Activity, Index, Seconds duration, Delay a, Delay b) {
         return Delay{std::max(a.after_start, b.after_start) + duration,
                      std::max(a.after_link, b.after_link) + duration};
     });

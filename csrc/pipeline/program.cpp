@@ -32,13 +32,19 @@ class Compiler {
         // Ranks take turns, one pass each, so that neighbouring passes seldom wait for each other
         // and the processor can overlap their replay.
         std::vector<std::size_t> next(schedule_.ranks());
-        while (program_.instructions.size() < total) {
-            const std::size_t before = program_.instructions.size();
+        for (std::size_t left = total; left > 0;) {
+            const std::size_t before = left;
             for (Index rank = 0; rank < schedule_.ranks(); ++rank) {
                 const auto& ops = schedule_.ops[rank];
-                if (next[rank] < ops.size() && try_emit(rank, ops[next[rank]])) ++next[rank];
+                if (next[rank] == ops.size()) continue;
+                const Op* op = &ops[next[rank]];
+                if (op->paired) [[unlikely]] {
+                    if (try_emit_pair(rank, op[0], op[1])) next[rank] += 2, left -= 2;
+                } else if (try_emit(rank, *op)) {
+                    ++next[rank], --left;
+                }
             }
-            if (program_.instructions.size() == before) reject_deadlock(next);
+            if (left == before) reject_deadlock(next);
         }
         return std::move(program_);
     }
@@ -69,7 +75,7 @@ class Compiler {
         return last ? PassKind::last_weight_gradient : PassKind::weight_gradient;
     }
 
-    bool try_emit(Index rank, const Op& op) {
+    [[gnu::always_inline]] bool try_emit(Index rank, const Op& op) {
         const Index inbox = input_of(op);
         if (inbox == not_yet) return false;
         if (inbox != on_this_rank) free_mailboxes_.push_back(inbox);
@@ -90,6 +96,26 @@ class Compiler {
         return true;
     }
 
+    bool try_emit_pair(Index rank, const Op& first, const Op& second) {
+        const bool feeds_second = first.chunk == schedule_.chunks() - 1 &&
+                                  first.chunk == second.chunk &&
+                                  first.micro_batch == second.micro_batch;
+        if (input_of(first) == not_yet || (input_of(second) == not_yet && !feeds_second))
+            return false;
+
+        auto& emitted = program_.instructions;
+        const std::size_t start = emitted.size();
+        const Instruction exchange{PassKind::exchange, rank, first.chunk,
+                                   first.micro_batch,  none, none};
+        emitted.push_back(exchange);
+        try_emit(rank, first), try_emit(rank, second);
+        emitted.push_back(exchange);
+        std::swap(emitted[start].inbox, emitted[start + 2].inbox);
+        std::swap(emitted[start + 1].outbox, emitted[start + 3].outbox);
+        program_.kinds_used |= 1u << Index(PassKind::exchange);
+        return true;
+    }
+
     Index take_mailbox() {
         if (free_mailboxes_.empty()) return program_.mailboxes++;
         const Index mailbox = free_mailboxes_.back();
@@ -99,7 +125,7 @@ class Compiler {
 
     /// The pass whose result `op` lacks.
     Op awaited_by(const Op& op) const {
-        const auto [work, chunk, micro_batch] = op;
+        const auto [work, paired, chunk, micro_batch] = op;
         if (work == Work::forward) return {work, chunk - 1, micro_batch};
         if (work == Work::weight_gradient) return {Work::input_gradient, chunk, micro_batch};
         if (done_[at(chunk, micro_batch)] == nothing) return {Work::forward, chunk, micro_batch};
@@ -118,9 +144,12 @@ class Compiler {
         std::vector<std::size_t> told_at(schedule_.ranks(), std::string::npos);
         while (told_at[rank] == std::string::npos) {
             told_at[rank] = waits.size();
-            const Op& stuck = schedule_.ops[rank][next[rank]];
-            const Op awaited = awaited_by(stuck);
-            waits += "\n  " + name_of(stuck) + " waits for " + name_of(awaited);
+            const Op* stuck = &schedule_.ops[rank][next[rank]];
+            const bool for_partner = input_of(*stuck) != not_yet;
+            const Op awaited = awaited_by(stuck[for_partner]);
+            waits += "\n  " + name_of(*stuck);
+            if (for_partner) waits += ", paired with " + name_of(stuck[1]) + ",";
+            waits += " waits for " + name_of(awaited);
             rank = schedule_.rank_of_chunk[awaited.chunk];
             const std::string ahead = name_of(schedule_.ops[rank][next[rank]]);
             if (ahead == name_of(awaited)) continue;

@@ -8,6 +8,9 @@ namespace shardwright::pipeline {
 
 /// A chunk's first forward and last weight gradient carry traffic that the others do not.
 enum class PassKind : std::uint8_t {
+    /// Takes no time. Before a pair it waits for the backward's input, and after it sends the
+    /// forward's result.
+    exchange,
     forward,
     first_forward,
     backward,
@@ -16,12 +19,12 @@ enum class PassKind : std::uint8_t {
     weight_gradient,
     last_weight_gradient,
 };
-inline constexpr Index pass_kinds = 7;
+inline constexpr Index pass_kinds = 8;
 
 constexpr Work work_of(PassKind kind) {
     constexpr Work works[pass_kinds] = {
-        Work::forward,        Work::forward,         Work::backward,       Work::backward,
-        Work::input_gradient, Work::weight_gradient, Work::weight_gradient};
+        Work::forward,  Work::forward,        Work::forward,         Work::backward,
+        Work::backward, Work::input_gradient, Work::weight_gradient, Work::weight_gradient};
     return works[Index(kind)];
 }
 

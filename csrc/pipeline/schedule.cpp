@@ -63,7 +63,8 @@ std::vector<Op> postpone_weights(const std::vector<Op>& whole, Index lag) {
 /// Spells the order of a rank that holds one chunk on the way down a V and one on the way up.
 ///
 /// F, B, I and W are the down chunk's next pass of that kind, and f, b, i and w the up chunk's.
-/// `*` is the oldest weight gradient owed by either. Micro-batches past the last are left out.
+/// `*` is the oldest weight gradient owed by either, and `&` pairs a forward with the pass after
+/// it. Micro-batches past the last are left out.
 class VOrder {
   public:
     VOrder(Shape shape, Index rank) : shape_(shape), rank_(rank) {
@@ -72,7 +73,13 @@ class VOrder {
 
     VOrder& repeat(Index times, std::string_view letters) {
         for (Index i = 0; i < times; ++i) {
-            for (char letter : letters) add(letter);
+            for (char letter : letters) {
+                if (letter == '&') {
+                    ops_.back().paired = true;
+                } else {
+                    add(letter);
+                }
+            }
         }
         return *this;
     }
@@ -156,12 +163,13 @@ std::vector<Op> zbv(Shape shape, Index rank) {
     return order.repeat(rank, "Ii").repeat(below, "IW").repeat(rank, "w").repeat(rank, "W").done();
 }
 
-/// DeepSeek-AI 2024's DualPipe, cut in half. A pair that it would overlap runs in turn.
+/// DeepSeek-AI 2024's DualPipe, cut in half.
 std::vector<Op> dualpipev(Shape shape, Index rank) {
     const Index below = shape.ranks - 1 - rank;
     VOrder order(shape, rank);
     order.repeat(2 * below, "F").repeat(rank + 1, "Ff").repeat(below, "iwf");
-    order.repeat(shape.micro_batches - shape.chunks() + rank + 1, "FbfB").repeat(below, "bfB");
+    order.repeat(1, below > 0 ? "F&bf&B" : "Fbf&B");
+    order.repeat(shape.micro_batches - shape.chunks() + rank, "F&bf&B").repeat(below, "bf&B");
     order.repeat((rank + 1) / 2, "bB").repeat(rank % 2 == 0, "bI").repeat((rank + 1) / 2, "iI");
     return order.repeat(below, "*I").repeat(rank + 1, "*").done();
 }
@@ -228,6 +236,7 @@ Schedule make_schedule(ScheduleKind kind, Shape shape) {
 void drop_backward(Schedule& schedule) {
     for (auto& ops : schedule.ops) {
         std::erase_if(ops, [](const Op& op) { return op.work != Work::forward; });
+        for (Op& op : ops) op.paired = false;
     }
 }
 

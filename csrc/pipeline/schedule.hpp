@@ -13,7 +13,13 @@ enum class Work : std::uint8_t { forward, backward, input_gradient, weight_gradi
 
 /// One pass of one micro-batch through one chunk of the model.
 struct Op {
+    Op(Work work, Index chunk, Index micro_batch)
+        : work(work), chunk(chunk), micro_batch(micro_batch) {}
+
     Work work;
+    /// A forward may be paired with the backward after it, as in PyTorch's OVERLAP_F_B. The pair
+    /// starts when both inputs are there, and sends when both passes are done.
+    bool paired = false;
     Index chunk;
     Index micro_batch;
 };

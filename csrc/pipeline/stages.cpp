@@ -43,6 +43,7 @@ Stages::Stages(const Setting& setting, const Schedule& schedule, Split split)
 }
 
 Streams<Delay> Stages::summarise(Index index, PassKind kind) {
+    if (kind == PassKind::exchange) return empty_pass;
     time_pass(setting_, chunk(index), kind, scratch_);
     return summarise_pass(scratch_);
 }

@@ -39,9 +39,7 @@ def gradients_on_rank(rank, files):
 
 
 def stages_of(plan):
-    return [
-        sorted({int(name.split("F")[0]) for name in row if "F" in name}) for row in plan.order()
-    ]
+    return [[int(name[:-2]) for name in row if name.endswith("F0")] for row in plan.order()]
 
 
 def test_exported_schedules_give_the_gradients_of_one_process(tmp_path):

@@ -8,7 +8,7 @@ from pipeline_jobs import NAMED, plain_job, slow_replay
 from shardwright import InputError, load_plan, simulate
 from shardwright.errors import ArrayError
 from shardwright.export.schedule_csv import schedule_csv
-from shardwright.layouts.order import Order, read_order
+from shardwright.layouts.order import Order, names_by_rank, read_order
 
 JOB = {"gpu": "h100", "gpus": 8, "global_batch": 16, "seq_len": 4096, "framework": "torchtitan"}
 ROWS = ("0F0,0F1,0B0,0B1", "1F0,1B0,1F1,1I1,1W1")
@@ -42,7 +42,7 @@ def test_an_exported_schedule_reads_back_with_the_same_figures(name, saved):
         "0F0;0F1;;0B0;0B1\n\n;1F0;1B0;1F1;1I1;1W1",
         '"0f0"\t "0f1"\t0b0\t0b1\n1f0\t1b0\t1f1\t1i1\t1w1\n',
         "My 1F1B\nrank,step 0,step 1\nRank 0,0F0,0F1,0B0,0B1\n# a note\nrank 1,1F0,1B0,1F1,1I1,1W1",
-        "0F0,(0F1;0B0)OVERLAP_F_B,0B1,0REDUCE_GRAD\n1F0,1B0,1F1,1I1,1W1",
+        "0F0,0F1,0B0,0B1,0REDUCE_GRAD\n1F0,1B0,1F1,1I1,1W1",
         "0UNSHARD,0F0,0SEND_F0,0F1,0RECV_B0,0B0,0B1,0RESHARD\n1RECV_F0,1F0,1B0,1F1,1I1,1W1",
     ],
 )
@@ -65,12 +65,19 @@ def test_a_file_reads_the_same_however_it_was_saved(text, saved):
         ("0F0,1F0,1B0,0B0\n1UNSHARD", "rank 1 has no pass"),
         ("rank 1,1F0,1B0\nrank 0,0F0,0B0", "row 1 is labelled rank 1"),
         ("0F999999999", "at most 4194304 forward passes"),
+        ("0F0,(0B0;0F1)OVERLAP_F_B,0B1", "0B0 opens an overlap, which must hold an F and then"),
+        ("(0F0;0B0)OVERLAP_F_B\n1F0,1B0", "0F0, paired with 0B0, waits for 1B0"),
         ("0F0,0W0,0I0", "0W0 waits for 0I0, which rank 0 runs after 0W0"),
     ],
 )
 def test_a_broken_file_is_explained(text, message, saved):
     with pytest.raises(InputError, match=f"order.csv: .*{message}".replace(".*", "(?s:.*)")):
         read_order(saved(text))
+
+
+def test_a_pair_survives_a_spreadsheet_that_saves_with_semicolons(saved):
+    rows = read_order(saved('0F0;"(0F1; 0B0)OVERLAP_F_B";0B1\n(1F0;1B0)OVERLAP_F_B;1F1;1B1'))
+    assert rows == ("0F0,(0F1;0B0)OVERLAP_F_B,0B1", "(1F0;1B0)OVERLAP_F_B,1F1,1B1")
 
 
 def test_a_deadlock_names_the_circle_and_no_bystander(saved, run):
@@ -90,9 +97,9 @@ def test_a_shuffled_order_deadlocks_or_runs_as_in_the_slow_replay(seed):
     job = plain_job(["zbv", "interleaved", "dualpipev"][seed % 3], 2, 2, 4, (2, 3, 1))
     passes = job.first_order()
     for i in rng.integers(len(passes) - 1, size=4):
-        if passes[i, 0] == passes[i + 1, 0]:
+        if passes[i, 0] == passes[i + 1, 0] and not passes[max(i - 1, 0) : i + 2, 4].any():
             passes[[i, i + 1]] = passes[[i + 1, i]]
-    rows = [[f"{c}{'FBIW'[w]}{i}" for r, w, c, i in passes if r == rank] for rank in range(2)]
+    rows = names_by_rank(passes)
     try:
         makespan, peaks = slow_replay(rows, (2, 3, 1))
     except AssertionError:

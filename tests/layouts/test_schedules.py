@@ -34,10 +34,7 @@ def pytorch_order():
             actions = made.pipeline_order.values()
         else:
             actions = visualizer.get_schedule_ops(PYTORCH[name][0], ranks, micro_batches, virtual)
-        rows = [
-            [p for a in row if a for p in a.sub_actions or [a] if p.is_compute_op]
-            for row in actions
-        ]
+        rows = [[a for a in row if a and a.is_compute_op] for row in actions]
         if name == "1f1b":
             # Its listing counts the last rank's forwards from 1.
             forwards = itertools.count()
@@ -61,6 +58,8 @@ def test_named_schedule_has_pytorchs_order_bubble_and_peak(name, pytorch_order):
         ranks, _, micro_batches = shape
         if name == "1f1b" and micro_batches < ranks:
             continue  # PyTorch refuses these; Megatron-LM runs them
+        if name == "zb1p" and micro_batches % max(micro_batches // ranks, 1):
+            continue  # its class asks for equal rounds, which one stage a rank does not need
         try:
             theirs = pytorch_order(name, *shape)
         except ValueError:

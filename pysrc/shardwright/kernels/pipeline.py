@@ -30,7 +30,7 @@ SCHEDULES = (
     *("gpipe", "1f1b", "interleaved", "looped_bfs"),
     *("zb1p", "interleaved_zb", "zbv", "dualpipev", "auto", "custom"),
 )
-ORDER_FIELDS = ("rank", "work", "chunk", "micro_batch")
+ORDER_FIELDS = ("rank", "work", "chunk", "micro_batch", "paired")
 WORK_LETTERS = "FBIW"  # as in PyTorch's pipeline schedules
 CATEGORIES = ("weights", "gradients", "optimizer_state", "activations", "logits", "buffers")
 TASK_KINDS = (

@@ -15,10 +15,10 @@ from shardwright.kernels.pipeline import WORK_LETTERS, check_order
 
 MAX_CELLS = 1_000_000
 
-_PASS = re.compile(r"(\d{1,9})([FBIW])(\d{1,9})")
+_PASS = re.compile(r"(\d{1,9})([FBIW])(\d{1,9})(&?)")  # & stands in for the overlap that it opens
 # PyTorch derives these from the passes, and so does the simulation.
 _TRAFFIC = re.compile(r"\d+((SEND|RECV)_[FB]\d+|UNSHARD|RESHARD|REDUCE_GRAD)")
-_OVERLAP = re.compile(r"\(([^()\n]*)\) *OVERLAP_F_B")
+_OVERLAP = re.compile(r"\( *(\w+) *; *(\w+) *\) *OVERLAP_F_B")
 _RANK_LABEL = re.compile(r"^\W*RANK[ _]?(\d{1,9}):?")
 _CELL = re.compile(r"[^,;|\"\s]+")
 
@@ -45,7 +45,7 @@ class Order:
         if not listed:
             raise InputError("the schedule has no passes. Write a row for each rank: 0F0,0F1,0B0")
         passes = np.array(listed, np.int32)
-        stages, micro_batches = (passes[:, 2:].max(axis=0) + 1).tolist()
+        stages, micro_batches = (passes[:, 2:4].max(axis=0) + 1).tolist()
         if stages % len(rows):
             raise InputError(
                 f"the stages must divide evenly among the ranks, but there are {stages} stages "
@@ -62,20 +62,22 @@ class Order:
     @property
     def keeps_losses_in_order(self) -> bool:
         """PyTorch pairs the last stage's nth forward with the backward of micro-batch n."""
-        _, work, stage, micro_batch = self.passes.T
+        _, work, stage, micro_batch, _ = self.passes.T
         return bool((np.diff(micro_batch[(work == 0) & (stage == stage.max())]) > 0).all())
 
 
-def names_by_rank(passes: Indices) -> tuple[tuple[str, ...], ...]:
+def names_by_rank(passes: Indices, *, pairs: bool = True) -> tuple[tuple[str, ...], ...]:
     """
-    >>> names_by_rank(np.array([[0, 0, 0, 0], [0, 1, 0, 0], [1, 0, 1, 0], [1, 1, 1, 0]]))
-    (('0F0', '0B0'), ('1F0', '1B0'))
+    >>> names_by_rank(Order.from_rows(["0F0 (0F1;0B0)OVERLAP_F_B 0B1"]).passes)
+    (('0F0', '(0F1;0B0)OVERLAP_F_B', '0B1'),)
     """
-    ranks = np.split(passes, np.flatnonzero(np.diff(passes[:, 0])) + 1)
-    return tuple(
-        tuple(f"{stage}{WORK_LETTERS[work]}{micro_batch}" for _, work, stage, micro_batch in rows)
-        for rows in map(np.ndarray.tolist, ranks)
-    )
+    rows: dict[int, list[str]] = {}
+    closes_pair = False
+    for rank, work, stage, micro_batch, paired in passes.tolist():
+        row, name = rows.setdefault(rank, []), f"{stage}{WORK_LETTERS[work]}{micro_batch}"
+        row.append(f"({row.pop()};{name})OVERLAP_F_B" if closes_pair else name)
+        closes_pair = pairs and paired
+    return tuple(map(tuple, rows.values()))
 
 
 def read_order(path: PathLike) -> tuple[str, ...]:
@@ -94,16 +96,18 @@ def _is_row(line: str) -> bool:
     return any(_PASS.fullmatch(cell[0].strip("()")) for cell in _CELL.finditer(line))
 
 
-def _passes(row: str, rank: int) -> list[tuple[int, int, int]]:
+def _passes(row: str, rank: int) -> list[tuple[int, ...]]:
     """No cell holds a space or a separator, so any of them may stand between two."""
     if label := _RANK_LABEL.match(row):
         if int(label[1]) != rank:
             raise InputError(f"row {rank + 1} is labelled rank {label[1]}; list ranks 0, 1, 2, ...")
         row = row[label.end() :]
-    passes = []
-    for cell in _CELL.findall(_OVERLAP.sub(r"\1", row)):
+    passes: list[tuple[int, ...]] = []
+    for cell in _CELL.findall(_OVERLAP.sub(r"\1& \2", row)):
         if match := _PASS.fullmatch(cell):
-            passes.append((WORK_LETTERS.index(match[2]), int(match[1]), int(match[3])))
+            passes.append(
+                (WORK_LETTERS.index(match[2]), int(match[1]), int(match[3]), len(match[4]))
+            )
         elif not _TRAFFIC.fullmatch(cell):
             raise InputError(
                 f"the row of rank {rank} has the cell {reprlib.repr(cell)}. Write a stage, one of "

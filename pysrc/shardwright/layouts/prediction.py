@@ -83,12 +83,13 @@ class LayoutPlan(Displayed):
             )
         return (*workload.notes, *notes)
 
-    def order(self) -> tuple[tuple[str, ...], ...]:
+    def order(self, *, pairs: bool = False) -> tuple[tuple[str, ...], ...]:
         """Each pipeline rank's passes, in turn. `2F5` is stage 2's forward of micro-batch 5.
 
-        B is a whole backward, I its input gradient alone, and W its weight gradient.
+        B is a whole backward, I its input gradient alone, and W its weight gradient. With `pairs`,
+        a forward and a backward that run as one are one entry: `(0F3;3B1)OVERLAP_F_B`.
         """
-        return names_by_rank(self._job.first_order())
+        return names_by_rank(self._job.first_order(), pairs=pairs)
 
     def broken_rules(self, framework: Framework) -> list[str]:
         """Why that framework could not run this layout; empty if it could."""
