@@ -2,18 +2,16 @@
 
 #include <cmath>
 
-#include "pipeline/memory.hpp"
-
 namespace shardwright::pipeline {
 namespace {
 
 struct PassCost {
     Seconds time, send;
-    Bytes rise, net;  ///< memory while the pass runs, and after it, over that before it
+    Bytes rise, net;  ///< as in Growth
 };
 
 struct ChunkState {
-    std::array<PassCost, 4> costs;  ///< by Work
+    std::array<PassCost, work_kinds> costs;
     Index most_in_flight = 0;
     Index forwards = 0, backwards = 0;  ///< started so far
     std::vector<Index> owed;            ///< micro-batches whose backward was split
@@ -79,10 +77,9 @@ class Dispatcher {
         using enum PassKind;
         for (PassKind kind : {forward, backward, input_gradient, weight_gradient}) {
             const Work work = work_of(kind);
-            const PassMemory memory = pass_memory(stages.totals(index), work);
+            const auto [rise, net] = stages.growth(index, work);
             chunk.costs[Index(work)] = {stages.pass(index, kind).compute.after_start,
-                                        stages.send(index, work), total(memory.takes),
-                                        total(memory.takes) - total(memory.returns)};
+                                        stages.send(index, work), rise, net};
         }
         chunk.activations.assign(guide_.micro_batches, infinity);
         chunk.gradients = chunk.activations;

@@ -128,7 +128,7 @@ class Compiler {
         const auto [work, paired, chunk, micro_batch] = op;
         if (work == Work::forward) return {work, chunk - 1, micro_batch};
         if (work == Work::weight_gradient) return {Work::input_gradient, chunk, micro_batch};
-        if (done_[at(chunk, micro_batch)] == nothing) return {Work::forward, chunk, micro_batch};
+        if (chunk == schedule_.chunks() - 1) return {Work::forward, chunk, micro_batch};
         const auto& ops = schedule_.ops[schedule_.rank_of_chunk[chunk + 1]];
         return *std::ranges::find_if(ops, [&](const Op& other) {
             return other.chunk == op.chunk + 1 && other.micro_batch == op.micro_batch &&

@@ -50,8 +50,7 @@ class Search {
         return std::move(ranking_);
     }
 
-    /// Building is dear, and only gains on named schedules, so these give it a cutoff to start
-    /// from.
+    /// Building is dear and never loses to a named schedule, so those give it a first cutoff.
     void seed_cutoff(Interrupt& interrupt) {
         named_only_ = true;
         run(interrupt);
@@ -109,7 +108,7 @@ class Search {
                 attempts.push_back({s, infinity, cutoff, false});
             } else {
                 attempts.push_back(
-                    {s, cutoff / query_.weight[s], totals_[s].memory_limit(), named_only_});
+                    {s, cutoff / query_.weight[s], totals_[s].memory_limit(), true, named_only_});
             }
         }
         return attempts;
