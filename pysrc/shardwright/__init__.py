@@ -3,6 +3,7 @@
 from shardwright.burst import BurstPlan, plan_burst
 from shardwright.calibration.calibrating import calibrate
 from shardwright.calibration.validation import validate
+from shardwright.costs import Collective, CostModel
 from shardwright.errors import InputError, NothingFitsError, ShardwrightError
 from shardwright.export import Export, Plan, PlanComparison, compare_plans, export_plan, load_plan
 from shardwright.hardware import Calibration, Hardware, OpTimes, load_calibration, load_hardware
@@ -32,6 +33,8 @@ memory_timeline = taking_factories(memory_timeline, counts_in_half)
 __all__ = [
     "BurstPlan",
     "Calibration",
+    "Collective",
+    "CostModel",
     "Export",
     "GraphBuilder",
     "Hardware",

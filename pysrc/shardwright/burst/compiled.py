@@ -48,10 +48,12 @@ def _register_formulas() -> str:
     """Returns a digest of all the source that goes into them."""
     from numba.extending import register_jitable
 
+    from shardwright.costs import jit
+
     known = (*layers.FORMULAS, *formulas.FORMULAS)
     for formula in known:
         register_jitable(formula)
-    return _digest(*known, Kind)
+    return _digest(*known, Kind, jit)
 
 
 def _digest(*definitions: Any) -> str:

@@ -17,6 +17,7 @@ from shardwright.burst.schedule import price
 from shardwright.burst.search import load_compiled_code, search
 from shardwright.burst.tables import ROUNDING
 from shardwright.burst.time_table import with_time_table
+from shardwright.costs import CostModel
 from shardwright.errors import InputError, suggestion
 from shardwright.files.envelope import load_document
 from shardwright.files.text import PathLike
@@ -43,6 +44,7 @@ def plan_burst(
     network_gbps: float | None = None,
     latency_us: float | None = None,
     calibration: Calibration | PathLike | None = None,
+    cost_model: CostModel | None = None,
     times_s: ArrayLike | None = None,
     time_batches: Sequence[int] | None = None,
     work_cap: int = DEFAULT_WORK_CAP,
@@ -85,6 +87,7 @@ def plan_burst(
         network_gbps=network_gbps,
         latency_us=latency_us,
         work_cap=work_cap,
+        cost_model=cost_model,
     )
     loaded = with_time_table(load_graph(graph, input_shape=input_shape), times_s, time_batches)
     problem = Problem(graph=loaded, settings=settings, hardware=None, speeds=Speeds())

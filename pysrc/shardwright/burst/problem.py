@@ -9,6 +9,7 @@ from pydantic import Field, field_validator
 
 from shardwright.costs import Costs
 from shardwright.costs.collectives import flat_links
+from shardwright.costs.custom import UsedCostModel, cost_model_notes
 from shardwright.costs.layers import COMPUTE_DTYPE
 from shardwright.costs.ops import KernelRates
 from shardwright.files.checked import Checked, Count, NotNegative
@@ -35,6 +36,7 @@ class Settings(Checked):
     network_gbps: Annotated[float, Field(ge=1e-6)] | None = None
     latency_us: Annotated[float, Field(ge=0, le=1e12)] | None = None
     work_cap: Annotated[int, Field(ge=0, lt=2**60)] = DEFAULT_WORK_CAP
+    cost_model: UsedCostModel = None
 
     @field_validator("amplification", mode="before")
     @classmethod
@@ -86,9 +88,10 @@ class Problem:
 
     @cached_property
     def costs(self) -> Costs:
-        costs = Costs.on(self.gpu, self.speeds)
+        costs = Costs.on(self.gpu, self.speeds, self.settings.cost_model)
         if flat := self.flat_network:
-            return replace(costs, links=flat_links(flat[0] * 1e9 / 8, flat[1] / 1e6))
+            links = flat_links(flat[0] * 1e9 / 8, flat[1] / 1e6)
+            return replace(costs, links=links._replace(hook=costs.links.hook))
         return costs
 
     @property
@@ -115,4 +118,4 @@ class Problem:
                 f"Transfers use {gpu.name}'s own links: {gpu.nvlink_gb_per_s:g} GB/s within "
                 f"{gpu.domain_size} GPUs and {gpu.network_gbps:g} Gb/s beyond."
             )
-        return tuple(notes)
+        return (*notes, *cost_model_notes(self.settings.cost_model))

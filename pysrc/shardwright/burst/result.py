@@ -9,7 +9,7 @@ from shardwright.burst.baselines import data_parallel
 from shardwright.burst.frontier import FrontierPoint, find_frontier
 from shardwright.burst.lowering import format_ranks, lower
 from shardwright.burst.placement import Placement
-from shardwright.burst.problem import Problem
+from shardwright.burst.problem import Problem, Settings
 from shardwright.burst.saved import saved_body
 from shardwright.burst.schedule import PlannedLayer, Schedule, price
 from shardwright.burst.tables import ROUNDING
@@ -18,6 +18,7 @@ from shardwright.errors import NothingFitsError
 from shardwright.files.display import Displayed, Section, format_seconds
 from shardwright.files.envelope import save_document
 from shardwright.files.text import PathLike
+from shardwright.hardware import Hardware
 from shardwright.models.graph import LayerGraph
 from shardwright.timeline import Timeline
 
@@ -50,6 +51,14 @@ class BurstPlan(Displayed):
     @property
     def graph(self) -> LayerGraph:
         return self._problem.graph
+
+    @property
+    def settings(self) -> Settings:
+        return self._problem.settings
+
+    @property
+    def gpu(self) -> Hardware:
+        return self._problem.gpu
 
     @property
     def gpus(self) -> int:

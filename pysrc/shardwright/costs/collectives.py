@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from shardwright.costs.hooks import NO_HOOK, customised
 from shardwright.costs.ops import Numbers
 
 
@@ -26,6 +27,7 @@ class Links(NamedTuple):
     nvlink_ramp: float
     network_bytes_per_s: float
     network_latency_s: float
+    hook: int = NO_HOOK
 
 
 def flat_links(bytes_per_s: float, latency_s: float) -> Links:
@@ -75,4 +77,5 @@ def collective_time(
     nvlink_s = nvlink_s + links.nvlink_ramp * np.sqrt(start_s * nvlink_s)
     hops_s = passes * np.log2(domains) * links.network_latency_s
     network_s = network_bytes / links.network_bytes_per_s
-    return (ranks > 1) * (start_s + hops_s + np.maximum(nvlink_s, network_s))
+    seconds = (ranks > 1) * (start_s + hops_s + np.maximum(nvlink_s, network_s))
+    return customised(links.hook, seconds, kind, size_bytes, ranks, domains)

@@ -87,7 +87,7 @@ def _product_time(
     # Tensor cores need channels last, so cuDNN reorders the input, the weights and the output.
     tensors = samples * (inputs * layer["input_values"] + outputs * layer["output_values"])
     reordered_bytes = 2 * rates.value_bytes * (tensors + layer["groups"] * k * n)
-    reorder_s = 2 * rates.latency_s + memory_bound_time(reordered_bytes, rates)
+    reorder_s = 3 * memory_bound_time(reordered_bytes / 3, rates)
     convolves = (layer["kind"] == _CONV) | (layer["kind"] == _CONV_TRANSPOSE)
     return gemm_time(m, n, k, layer["groups"], cached) + convolves * reorder_s
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from shardwright.costs.collectives import Collective, Links, collective_time
+from shardwright.costs.custom import UsedCostModel, hook_of
 from shardwright.costs.ops import (
     BYTES_PER_VALUE,
     Dtype,
@@ -26,12 +27,14 @@ class Costs:
     links: Links
 
     @classmethod
-    def on(cls, hardware: Hardware, speeds: Speeds | None = None) -> Self:
+    def on(
+        cls, hardware: Hardware, speeds: Speeds | None = None, custom: UsedCostModel = None
+    ) -> Self:
         speeds = speeds or Speeds()
         return cls(
             gpu=hardware.name,
-            kernels=_kernel_rates(hardware, speeds),
-            links=_links(hardware, speeds),
+            kernels=_kernel_rates(hardware, speeds, custom),
+            links=_links(hardware, speeds)._replace(hook=hook_of(custom, "collective")),
         )
 
     def rates(self, dtype: Dtype) -> KernelRates:
@@ -58,7 +61,7 @@ class Costs:
         return collective_time(kind, size_bytes, ranks, domains, self.links)
 
 
-def _kernel_rates(gpu: Hardware, speeds: Speeds) -> dict[Dtype, KernelRates]:
+def _kernel_rates(gpu: Hardware, speeds: Speeds, custom: UsedCostModel) -> dict[Dtype, KernelRates]:
     fp32_tflops = gpu.fp32_tflops or gpu.bf16_tflops / 2
     units: dict[Dtype, tuple[float | None, float]] = {
         "fp32": (fp32_tflops, gpu.gemm_efficiency),
@@ -80,6 +83,9 @@ def _kernel_rates(gpu: Hardware, speeds: Speeds) -> dict[Dtype, KernelRates]:
             attention_flops_per_s=min(tflops, gpu.bf16_tflops) * sustained * attention_share,
             attention_overhang_keys=float(gpu.attention_overhang_keys),
             attention_idle_rows=float(gpu.attention_idle_rows),
+            gemm_hook=hook_of(custom, "gemm"),
+            attention_hook=hook_of(custom, "attention"),
+            memory_bound_hook=hook_of(custom, "memory_bound"),
         )
         for dtype, (tflops, efficiency) in units.items()
         if tflops is not None

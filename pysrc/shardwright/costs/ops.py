@@ -4,6 +4,8 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
+from shardwright.costs.hooks import NO_HOOK, customised
+
 Dtype: TypeAlias = Literal["fp32", "bf16", "fp8", "fp4"]
 Numbers: TypeAlias = Any
 """A number, or an array of them. Arrays broadcast."""
@@ -23,11 +25,15 @@ class KernelRates(NamedTuple):
     attention_flops_per_s: float
     attention_overhang_keys: float
     attention_idle_rows: float
+    gemm_hook: int = NO_HOOK
+    attention_hook: int = NO_HOOK
+    memory_bound_hook: int = NO_HOOK
 
 
 def memory_bound_time(moved_bytes: Numbers, rates: KernelRates) -> Numbers:
     """One kernel that reads and writes `moved_bytes` in all."""
-    return rates.latency_s + moved_bytes / rates.memory_bytes_per_s
+    seconds = rates.latency_s + moved_bytes / rates.memory_bytes_per_s
+    return customised(rates.memory_bound_hook, seconds, moved_bytes)
 
 
 def gemm_time(m: Numbers, n: Numbers, k: Numbers, count: Numbers, rates: KernelRates) -> Numbers:
@@ -38,7 +44,8 @@ def gemm_time(m: Numbers, n: Numbers, k: Numbers, count: Numbers, rates: KernelR
     moved = rates.value_bytes * count * k * (m + n) + max(rates.value_bytes, 2.0) * outputs
     compute_s = flops / rates.gemm_flops_per_s
     memory_s = moved / rates.memory_bytes_per_s
-    return rates.latency_s + np.cbrt(compute_s**3 + memory_s**3)
+    seconds = rates.latency_s + np.cbrt(compute_s**3 + memory_s**3)
+    return customised(rates.gemm_hook, seconds, m, n, k, count, rates.value_bytes)
 
 
 def attention_time(rows: Numbers, keys: Numbers, head_dim: Numbers, rates: KernelRates) -> Numbers:
@@ -46,7 +53,8 @@ def attention_time(rows: Numbers, keys: Numbers, head_dim: Numbers, rates: Kerne
     scores = (rows + rates.attention_idle_rows) * (keys + rates.attention_overhang_keys)
     softmax_width = SOFTMAX_WIDTH_PER_FLOPS * rates.attention_flops_per_s
     flops = 4 * scores * (head_dim + softmax_width) * 128 / (128 + softmax_width)
-    return rates.latency_s + flops / rates.attention_flops_per_s
+    seconds = rates.latency_s + flops / rates.attention_flops_per_s
+    return customised(rates.attention_hook, seconds, rows, keys, head_dim)
 
 
 SOFTMAX_WIDTH_PER_FLOPS = 110 / 811e12

@@ -219,6 +219,7 @@ def _changed_workload(earlier: Workload, gpu: GpuSource | None, options: Options
     if gpu is None and not changes:
         return earlier
     kept = _given(**dict(earlier.recipe), op_times=earlier.op_times, framework=earlier.framework)
+    kept["cost_model"] = earlier.cost_model
     workload = make_workload(earlier.model, gpu or earlier.hardware, **kept | changes)
     return workload.replace(
         framework_named=earlier.framework_named or "framework" in changes,

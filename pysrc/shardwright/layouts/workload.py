@@ -5,7 +5,8 @@ from typing import Annotated, Any, Literal, TypeAlias, TypedDict, Unpack
 
 from pydantic import BeforeValidator, Field
 
-from shardwright.costs import Costs
+from shardwright.costs import CostModel, Costs
+from shardwright.costs.custom import UsedCostModel, cost_model_notes
 from shardwright.costs.transformer import Kernels
 from shardwright.costs.transformer.setting import Attention, Loss
 from shardwright.errors import InputError, suggestion
@@ -91,6 +92,7 @@ class Options(TypedDict, total=False):
     framework: FrameworkSource | None
     calibration: Calibration | PathLike | None
     op_times: OpTimes | None
+    cost_model: CostModel | None
 
     precision: str | None
     attention: str | None
@@ -116,6 +118,7 @@ class Workload(Checked):
     """If not, a schedule or mode that the default framework lacks is priced, with a note."""
     fit: Fit | None = None
     op_times: OpTimes | None = None
+    cost_model: UsedCostModel = None
     assumptions: tuple[str, ...] = ()
 
     @cached_property
@@ -139,7 +142,7 @@ class Workload(Checked):
             nvlink=constants.nvlink_speed,
             network=constants.network_speed,
         )
-        return Costs.on(hardware, speeds)
+        return Costs.on(hardware, speeds, self.cost_model)
 
     @cached_property
     def kernels(self) -> Kernels:
@@ -191,7 +194,7 @@ class Workload(Checked):
             notes.append(f"The calibration was fitted to {self.fit}.")
         if self.model.experts and self.recipe.routing_imbalance == 1:
             notes.append("Routing is taken as balanced; routing_imbalance changes that.")
-        return tuple(notes)
+        return (*notes, *cost_model_notes(self.cost_model))
 
     @property
     def _fit_matches(self) -> bool:
@@ -228,6 +231,7 @@ def make_workload(model: ModelSource, gpu: GpuSource, **options: Unpack[Options]
         key: getattr(framework.behaviour, key)
         for key in ("attention", "loss", "gradient_precision", "compiled")
     }
+    cost_model = given.pop("cost_model", None)
     return Workload(
         model=transformer,
         hardware=hardware,
@@ -236,5 +240,6 @@ def make_workload(model: ModelSource, gpu: GpuSource, **options: Unpack[Options]
         framework_named=framework_named,
         fit=calibration.closest_fit(hardware.name, framework.name),
         op_times=op_times,
+        cost_model=cost_model,
         assumptions=assumptions,
     )

@@ -7,6 +7,7 @@ import numpy as np
 from pydantic import Field, model_validator
 
 from shardwright.costs import Costs
+from shardwright.costs.custom import UsedCostModel, cost_model_notes
 from shardwright.costs.layers import Part, graph_times, timing_notes
 from shardwright.errors import InputError, NothingFitsError
 from shardwright.files.checked import Checked, Count, Positive
@@ -39,6 +40,7 @@ class Settings(Checked):
     wrap: tuple[str, ...] = ()
     fsdp_only: bool = True
     work_cap: Annotated[int, Field(ge=0, le=2**50)] = DEFAULT_WORK
+    cost_model: UsedCostModel = None
 
     @model_validator(mode="after")
     def _batch_divides(self) -> Self:
@@ -65,7 +67,8 @@ class Job:
 
     @property
     def costs(self) -> Costs:
-        return Costs.on(self.hardware, self.calibration.speeds(self.hardware.name))
+        speeds = self.calibration.speeds(self.hardware.name)
+        return Costs.on(self.hardware, speeds, self.settings.cost_model)
 
     @property
     def cap_bytes(self) -> int:
@@ -79,7 +82,7 @@ class Job:
             notes.append(f"No cap was given: it is {DEFAULT_CAP_SHARE:.0%} of the GPU's memory.")
         elif cap_gib > memory_gib:
             notes.append(f"The cap is above the GPU's {memory_gib:g} GiB.")
-        return tuple(notes)
+        return (*notes, *cost_model_notes(self.settings.cost_model))
 
     def workload(self) -> Workload:
         settings, model = self.settings, self.model

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
+from shardwright.costs import CostModel
 from shardwright.errors import InputError
 from shardwright.files.checked import Checked
 from shardwright.files.envelope import load_document
@@ -54,6 +55,7 @@ def plan_sharding(
     latency_us: float | None = None,
     memory_gib: float | None = None,
     calibration: Calibration | PathLike | None = None,
+    cost_model: CostModel | None = None,
 ) -> ShardingPlan:
     """The fastest data-parallel plan found whose allocated memory stays under `cap_gib`.
 
@@ -78,6 +80,7 @@ def plan_sharding(
         wrap=(wrap,) if isinstance(wrap, str) else tuple(wrap),
         fsdp_only=fsdp_only,
         work_cap=work_cap,
+        cost_model=cost_model,
     )
     hardware, fitted = _cluster(
         gpu,
