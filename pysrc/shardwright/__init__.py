@@ -12,6 +12,7 @@ from shardwright.models.graph import GraphBuilder, LayerGraph, load_graph
 from shardwright.models.transformer import Transformer, load_model
 from shardwright.pytorch import from_torch, profile_layers, taking_factories
 from shardwright.pytorch.apply import apply_sharding
+from shardwright.report import plot, write_report
 from shardwright.sharding import (
     MemoryTimeline,
     ShardingPlan,
@@ -68,9 +69,11 @@ __all__ = [
     "plan",
     "plan_burst",
     "plan_sharding",
+    "plot",
     "profile_layers",
     "run_sweep",
     "simulate",
     "simulate_many",
     "validate",
+    "write_report",
 ]

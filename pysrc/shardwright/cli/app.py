@@ -13,7 +13,9 @@ from shardwright.cli.export import export
 from shardwright.cli.listing import list_built_ins
 from shardwright.cli.memory import memory
 from shardwright.cli.plan import plan
+from shardwright.cli.plot import plot
 from shardwright.cli.profile import profile
+from shardwright.cli.report import report
 from shardwright.cli.shard import shard
 from shardwright.cli.simulate import simulate
 from shardwright.cli.sweep import sweep
@@ -32,6 +34,8 @@ app.command()(shard)
 app.command()(memory)
 app.command()(export)
 app.command()(compare)
+app.command()(plot)
+app.command()(report)
 app.command()(sweep)
 app.command("list")(list_built_ins)
 

@@ -1,0 +1,143 @@
+"""The look that all pictures share. It is set on each figure, as matplotlib's own is global."""
+
+from collections.abc import Iterable, Sequence
+
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.axis import Axis
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.colors import to_rgb
+from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
+from matplotlib.patches import Patch
+from matplotlib.text import Text
+from matplotlib.ticker import FuncFormatter
+
+from shardwright.files.display import GIB
+
+WIDTH_IN = 11.0
+HEADING_IN = 0.62
+SMALL_PT = 9
+
+INK, MUTED, RULE, IDLE = "#1f2933", "#616e7c", "#d9dee4", "#eef1f4"
+BLUE, SKY, TEAL, PURPLE, PINK = "#2f6bc0", "#8dbdea", "#1a9c86", "#8a5fc2", "#e07fb2"
+ORANGE, YELLOW, RED, SLATE, GREY = "#f39c3d", "#f2d355", "#c93a3a", "#3e4c59", "#9aa5b1"
+
+_NAMES_BY_COLOUR = {
+    BLUE: ("forward", "compute", "weights"),
+    ORANGE: ("backward", "input_gradient", "activations", "transfer", "tensor traffic"),
+    YELLOW: ("weight_gradient", "logits", "context traffic"),
+    SKY: ("recompute", "copy", "copies", "weight_copies"),
+    PURPLE: ("optimizer", "optimizer_state"),
+    TEAL: ("gather", "all-gather", "gradients", "expert traffic"),
+    RED: ("reduce", "reduce-scatter", "sync", "data traffic"),
+    PINK: ("all-reduce", "inputs"),
+    SLATE: ("send", "pipeline traffic"),
+    GREY: ("overhead", "host", "buffers", "communication"),
+    RULE: ("bubble", "idle"),
+}
+_COLOURS = {name: colour for colour, names in _NAMES_BY_COLOUR.items() for name in names}
+
+
+def palette(names: Iterable[str]) -> dict[str, str]:
+    """A name has the same colour in every picture. Unknown names take the colours left over."""
+    wanted = dict.fromkeys(names)
+    known = {name: colour for name, colour in _COLOURS.items() if name in wanted}
+    spare = [c for c in _NAMES_BY_COLOUR if c not in known.values()] or list(_NAMES_BY_COLOUR)
+    others = [name for name in wanted if name not in known]
+    return known | {name: spare[at % len(spare)] for at, name in enumerate(others)}
+
+
+def lighter(colour: str, share: float) -> tuple[float, float, float]:
+    red, green, blue = (value + (1 - value) * share for value in to_rgb(colour))
+    return red, green, blue
+
+
+def text_colour_on(fill: tuple[float, float, float]) -> str:
+    red, green, blue = fill
+    return INK if 0.3 * red + 0.59 * green + 0.11 * blue > 0.58 else "white"
+
+
+def one_line(name: str, most: int) -> str:
+    """
+    >>> one_line("two\\nlines", 12), one_line("encoder.layer.11.attention", 12)
+    ('two lines', 'encode…ntion')
+    """
+    text = "".join(letter if letter.isprintable() else " " for letter in name)
+    return text if len(text) <= most else f"{text[: most // 2]}…{text[-((most - 1) // 2) :]}"
+
+
+def new_figure(title: str, subtitle: str, height_in: float) -> Figure:
+    height_in += HEADING_IN
+    below_heading = (0, 0, 1, 1 - HEADING_IN / height_in)
+    layout = ConstrainedLayoutEngine(rect=below_heading, w_pad=0.12, h_pad=0.06)
+    figure = Figure(figsize=(WIDTH_IN, height_in), facecolor="white", layout=layout)
+    FigureCanvasAgg(figure)
+    left = 0.12 / WIDTH_IN
+    figure.text(left, 1 - 0.28 / height_in, one_line(title, 95), size=13, weight="bold", color=INK)
+    figure.text(left, 1 - 0.5 / height_in, one_line(subtitle, 150), size=9.5, color=MUTED)
+    return with_plain_text(figure)
+
+
+def with_plain_text(figure: Figure) -> Figure:
+    """A name with dollar signs is not a formula, and never goes to TeX."""
+    for text in figure.findobj(Text):
+        text.set(parse_math=False, usetex=False)
+    return figure
+
+
+def tidy(axes: Axes, *, grid: bool = False) -> Axes:
+    axes.set_facecolor("white")
+    axes.spines[["top", "right", "left"]].set_visible(False)
+    axes.spines["bottom"].set_color(GREY)
+    axes.tick_params(which="both", color=GREY, labelcolor=MUTED, labelsize=SMALL_PT, left=False)
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.label.set(color=MUTED, size=SMALL_PT)
+    axes.grid(False)
+    if grid:
+        axes.grid(axis="y", color=RULE, linewidth=0.6)
+        axes.set_axisbelow(True)
+    return axes
+
+
+def time_unit(longest_s: float) -> tuple[float, str]:
+    """The factor from seconds to a unit that suits times up to this, and the unit's name."""
+    return (1, "s") if longest_s >= 1 else (1e3, "ms") if longest_s >= 1e-3 else (1e6, "µs")
+
+
+def show_seconds(axis: Axis, longest_s: float) -> None:
+    """The data stays in seconds; only the labels change."""
+    _show_unit(axis, *time_unit(longest_s))
+
+
+def byte_unit(largest: float) -> tuple[float, str]:
+    return (GIB, "GiB") if largest >= GIB else (2**20, "MiB")
+
+
+def show_unit(axis: Axis, unit: str) -> None:
+    _show_unit(axis, 1, unit)
+
+
+def _show_unit(axis: Axis, factor: float, unit: str) -> None:
+    axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value * factor:,.6g} {unit}"))
+
+
+def swatches(colours: dict[str, str]) -> list[Artist]:
+    return [
+        Patch(facecolor=colour, label=one_line(name.replace("_", " "), 30))
+        for name, colour in colours.items()
+    ]
+
+
+def add_legend(figure: Figure, entries: Sequence[Artist]) -> None:
+    figure.legend(
+        handles=entries,
+        loc="outside lower center",
+        ncols=max(min(len(entries), 10), 1),
+        frameon=False,
+        fontsize=SMALL_PT,
+        labelcolor=INK,
+        handlelength=1.1,
+        handletextpad=0.5,
+        columnspacing=1.4,
+    )
