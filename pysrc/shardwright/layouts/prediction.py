@@ -199,5 +199,7 @@ def make_plan(
         layout=Layout.from_row(row, split),
         parameters=workload.model.parameters,
         step_time_range_s=(figures["step_time_s"] / spread, figures["step_time_s"] * spread),
-        **{"days": None, "cost": None, **figures},
+        days=figures.pop("days", None),
+        cost=figures.pop("cost", None),
+        **figures,
     )

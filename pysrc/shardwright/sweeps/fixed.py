@@ -16,7 +16,7 @@ from shardwright.sweeps.searches import FIGURES, Fields, resized_model
 
 SIMULATE_FIELDS: Fields = {**FIGURES, "dp": int}
 
-_TOO_LARGE = "the layout needs more memory than the GPU has; free_memory_gib says how much more"
+_TOO_LARGE = "it needs more memory than the GPU has"
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -5,7 +5,6 @@ import os
 import reprlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from numbers import Real
 from typing import Any, get_args, get_origin, get_type_hints
 
 import numpy as np
@@ -42,9 +41,9 @@ class Input:
         elif isinstance(value, str | os.PathLike):
             if self.scalar is str or str in self.objects:
                 return os.fspath(value)
-        elif isinstance(value, Real):
+        elif isinstance(value, int | float):
             if self.scalar is int and abs(value) < 2**63 and value % 1 == 0:
-                return math.floor(value)
+                return int(value)
             if self.scalar is float and (abs(value) < 1e300 or value == math.inf):
                 return float(value)
         fix = " To try several values, list them under [grid]." * isinstance(value, list)

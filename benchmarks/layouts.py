@@ -1,0 +1,85 @@
+"""The layout planner: its rate, whole commands, import time, memory and growth."""
+
+import subprocess
+import sys
+from typing import Any
+
+from shardwright import load_model, plan, simulate
+
+
+def job(gpus: int, global_batch: int, seq_len: int = 8192) -> dict[str, Any]:
+    return {"gpu": "h100", "gpus": gpus, "global_batch": global_batch, "seq_len": seq_len}
+
+
+JOBS = {
+    "llama-3.1-70b": job(64, 256),
+    "llama-3.1-405b": job(16384, 2048),
+    "deepseek-v3": job(2048, 8192, 4096),
+}
+
+
+class Plan:
+    """Targets for the whole process: 1 s, 3 s (and 500 MB) and 5 s."""
+
+    params = tuple(JOBS)
+    param_names = ("model",)
+
+    def time_whole_process(self, model: str) -> None:
+        flags = [f"--{name.replace('_', '-')}={value}" for name, value in JOBS[model].items()]
+        command = [sys.executable, "-m", "shardwright", "plan", model, *flags]
+        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+
+    def time_on_one_thread(self, model: str) -> None:
+        plan(model, **JOBS[model], threads=1)
+
+    def peakmem_plan(self, model: str) -> None:
+        plan(model, **JOBS[model])
+
+
+class Exhaustive:
+    """Llama 3.1 70B on 256 H100s. The time includes listing the layouts and their cost tables."""
+
+    def layouts_per_second(self, threads: int) -> float:
+        searches = (
+            plan("llama-3.1-70b", **job(256, 256), exhaustive=True, threads=threads)
+            for _ in range(5)
+        )
+        return max(found.layouts_simulated / found.search_s for found in searches)
+
+    def track_rate_on_one_thread(self) -> float:
+        """Target: 50,000."""
+        return self.layouts_per_second(1)
+
+    def track_gain_of_two_threads(self) -> float:
+        """Target: 1.7."""
+        return self.layouts_per_second(2) / self.layouts_per_second(1)
+
+    track_rate_on_one_thread.unit = "layouts/s"  # type: ignore[attr-defined]
+    track_gain_of_two_threads.unit = "times"  # type: ignore[attr-defined]
+
+
+class Growth:
+    """One of a job's sizes at its usual value, and at ten times that."""
+
+    params = (("layers", "global_batch", "gpus"), (1, 10))
+    param_names = ("size", "times")
+    timeout = 180
+
+    def setup(self, size: str, times: int) -> None:
+        sizes = {"layers": 32, "global_batch": 1280, "gpus": 64}
+        sizes[size] *= times
+        self.model = load_model("llama-3.1-8b").replace(layers=sizes.pop("layers"))
+        self.job = job(**sizes)
+
+    def time_plan(self, size: str, times: int) -> None:
+        plan(self.model, **self.job, threads=1)
+
+    def peakmem_plan(self, size: str, times: int) -> None:
+        self.time_plan(size, times)
+
+    def time_simulate(self, size: str, times: int) -> None:
+        simulate(self.model, **self.job, tp=4, pp=4, virtual_stages=2)
+
+
+def timeraw_import() -> str:
+    return "import shardwright"
