@@ -65,15 +65,10 @@ class OrderSearch {
         offer(schedule, compile(schedule));
     }
 
-    /// Refits the weight gradients of named schedules, then tunes one rule of a policy at a time.
+    /// Tunes one rule of a policy at a time, then refits the weight gradients of named schedules.
     void try_built() {
-        for (const Named& named : placement_) {
-            if (named.kind == ScheduleKind::gpipe || named.kind == ScheduleKind::looped_bfs)
-                continue;
-            for (double gap : {0.0, 1.0}) {
-                build(named.schedule, {.least_gap = gap, .follows_guide = true});
-            }
-        }
+        const std::int64_t for_guides = trials_left_ / 4;
+        trials_left_ -= for_guides;
         for (std::size_t before = -1; before != tried_.size();) {
             before = tried_.size();
             vary(&Policy::depth, {1.5, 1.0, 2.0, 0.75, 1.25, 0.5, 4.0});
@@ -82,6 +77,14 @@ class OrderSearch {
             vary(&Policy::backlog, {1.0, 0.0, 0.25, 2.0, infinity});
             vary(&Policy::least_gap, {0.0, 0.5, 1.0});
             if (any_.chunks() > any_.ranks()) vary(&Policy::oldest_first, {true, false});
+        }
+        trials_left_ += for_guides;
+        for (const Named& named : placement_) {
+            if (named.kind == ScheduleKind::gpipe || named.kind == ScheduleKind::looped_bfs)
+                continue;
+            for (double gap : {0.0, 1.0}) {
+                build(named.schedule, {.least_gap = gap, .follows_guide = true});
+            }
         }
     }
 
@@ -100,8 +103,11 @@ class OrderSearch {
     }
 
     Measures build(const Schedule& guide, const Policy& policy) {
-        if (trials_left_-- <= 0) return no_result;
-        const auto schedule = dispatch(stages_, guide, blocking_sends_, policy);
+        if (trials_left_ == 0) return no_result;
+        --trials_left_;
+        // The margin lets a tie finish, as it may need less memory.
+        const Seconds deadline = (1 + 1e-9) * policy_measures_.step_time - stages_.closing();
+        const auto schedule = dispatch(stages_, guide, blocking_sends_, policy, deadline);
         return schedule ? offer(*schedule, compile(*schedule)) : no_result;
     }
 

@@ -7,7 +7,8 @@ namespace {
 
 struct PassCost {
     Seconds time, send;
-    Bytes rise, net;  ///< as in Growth
+    Seconds progress;  ///< what it takes off its rank's `work_left`
+    Bytes rise, net;   ///< as in Growth
 };
 
 struct ChunkState {
@@ -26,7 +27,8 @@ struct ChunkState {
 struct RankState {
     std::vector<Index> chunks;
     Seconds free = 0, sender = 0;
-    Bytes room = 0;  ///< under the limit, now
+    Seconds work_left = 0;  ///< at the least
+    Bytes room = 0;         ///< under the limit, now
     /// What is left once every weight gradient is done, each chunk has a place for one micro-batch
     /// and any pass has its working space. While it is not negative, the oldest micro-batch can
     /// always move on, so the ranks cannot deadlock.
@@ -61,11 +63,13 @@ class Dispatcher {
         limit_in_flight();
     }
 
-    std::optional<Schedule> run() {
+    std::optional<Schedule> run(Seconds deadline) {
         for (;;) {
             const auto first = std::ranges::min_element(wake_);
             if (*first == infinity) break;
-            *first = decide(Index(first - wake_.begin()), *first);
+            const auto rank = Index(first - wake_.begin());
+            if (*first + ranks_[rank].work_left > deadline) return std::nullopt;
+            *first = decide(rank, *first);
         }
         if (chunks_.front().backwards < guide_.micro_batches) return std::nullopt;
         return std::move(schedule_);
@@ -78,12 +82,18 @@ class Dispatcher {
         for (PassKind kind : {forward, backward, input_gradient, weight_gradient}) {
             const Work work = work_of(kind);
             const auto [rise, net] = stages.growth(index, work);
-            chunk.costs[Index(work)] = {stages.pass(index, kind).compute.after_start,
-                                        stages.send(index, work), rise, net};
+            const Seconds time = stages.pass(index, kind).compute.after_start;
+            const Seconds send = stages.send(index, work);
+            chunk.costs[Index(work)] = {time, send, time + blocking_sends_ * send, rise, net};
         }
+        auto& [forwards, whole, inputs, weights] = chunk.costs;
+        whole.progress = std::min(whole.progress, inputs.progress + weights.progress);
+        inputs.progress = whole.progress - weights.progress;
+        RankState& rank = ranks_[guide_.rank_of_chunk[index]];
+        rank.work_left += guide_.micro_batches * (forwards.progress + whole.progress);
+        rank.chunks.push_back(index);
         chunk.activations.assign(guide_.micro_batches, infinity);
         chunk.gradients = chunk.activations;
-        ranks_[guide_.rank_of_chunk[index]].chunks.push_back(index);
     }
 
     void load_rank(const Stages& stages, Index index) {
@@ -198,6 +208,7 @@ class Dispatcher {
         const Index micro_batch = take_next(rank, chunks_[chunk], work);
         schedule_.ops[index].push_back({work, chunk, micro_batch});
         rank.room -= cost.net;
+        rank.work_left -= cost.progress;
         rank.free = now + cost.time;
 
         const Index receiver = next_chunk(work, chunk);
@@ -239,8 +250,8 @@ class Dispatcher {
 }  // namespace
 
 std::optional<Schedule> dispatch(Stages& stages, const Schedule& guide, bool blocking_sends,
-                                 const Policy& policy) {
-    return Dispatcher(stages, guide, blocking_sends, policy).run();
+                                 const Policy& policy, Seconds deadline) {
+    return Dispatcher(stages, guide, blocking_sends, policy).run(deadline);
 }
 
 Schedule one_at_a_time(const Schedule& guide) {

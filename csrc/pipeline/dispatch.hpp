@@ -30,9 +30,9 @@ struct Policy {
 /// pick its next pass as it comes free. No rank passes the memory limit, and each chunk takes
 /// micro-batches in order. `stages` must be dealt to ranks as in `guide`.
 ///
-/// Empty if the limit leaves no way to finish.
+/// Empty if the limit leaves no way to finish, or as soon as a rank cannot finish by `deadline`.
 std::optional<Schedule> dispatch(Stages& stages, const Schedule& guide, bool blocking_sends,
-                                 const Policy& policy);
+                                 const Policy& policy, Seconds deadline);
 
 /// One micro-batch at a time, there and back. No order needs less memory.
 Schedule one_at_a_time(const Schedule& guide);

@@ -175,6 +175,13 @@ def test_search_tries_the_schedules_that_the_framework_runs(framework, searched)
     assert {ranked.layout.schedule for ranked in found.plans} == searched
 
 
+@pytest.mark.parametrize("name", sorted(set(NAMED) - {"zb1p"}))
+def test_pytorchs_names_work_too(name):
+    assert (
+        simulate("llama-3.1-8b", schedule=PYTORCH[name][0], pp=4, **SMALL).layout.schedule == name
+    )
+
+
 def test_only_pytorch_interleaves_in_rounds_larger_than_pp():
     job = SMALL | {"gpus": 4, "pp": 4, "global_batch": 10, "schedule": "interleaved"}
     assert simulate("llama-3.1-8b", **job).order()[0][4:6] == ("0F4", "4F0")

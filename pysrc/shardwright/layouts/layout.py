@@ -10,7 +10,7 @@ from shardwright.files.checked import Checked, CountOrZero
 from shardwright.hardware.spec import MAX_GPUS
 from shardwright.layouts.columns import AUTO
 from shardwright.layouts.framework import ContextMode, ZeroStage
-from shardwright.layouts.schedules import ScheduleName
+from shardwright.layouts.schedules import ALIASES, ScheduleName
 from shardwright.layouts.workload import AnySpelling, plain_name
 
 MAX_BATCH = 1 << 24
@@ -18,8 +18,8 @@ MAX_SEQ_LEN = 1 << 26
 
 
 def schedule_name(value: Any) -> Any:
-    """Without a pipeline ("none"), each backward follows its forward, which is 1F1B."""
-    return "1f1b" if (name := plain_name(value)) == "none" else name
+    name = plain_name(value)
+    return ALIASES.get(name, name) if isinstance(name, str) else name
 
 
 Degree: TypeAlias = Annotated[int, Field(ge=1, le=MAX_GPUS)]

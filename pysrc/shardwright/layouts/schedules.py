@@ -20,6 +20,16 @@ ScheduleName: TypeAlias = Literal[
 UNNAMED = ("auto", "custom")
 """Their order does not follow from the pipeline's shape."""
 
+ALIASES = {
+    "none": "1f1b",  # without a pipeline, each backward follows its forward
+    "zb_v": "zbv",
+    # PyTorch's names
+    "interleaved1f1b": "interleaved",
+    "loopedbfs": "looped_bfs",
+    "interleavedzerobubble": "interleaved_zb",
+    "zbvzerobubble": "zbv",
+}
+
 
 class Traits(NamedTuple):
     looped: bool = False
