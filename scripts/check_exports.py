@@ -1,0 +1,121 @@
+"""Passes exported plans through the checks of the real frameworks, as far as those need no GPU.
+
+    python scripts/check_exports.py [megatron] [torchtitan] [deepspeed] [--top N]
+
+docs/exports.md says how to install the three packages, and which checks run.
+"""
+
+import argparse
+import contextlib
+import importlib
+import io
+import logging
+import sys
+import traceback
+import warnings
+from collections.abc import Callable, Iterator
+from importlib.metadata import version
+from typing import Any
+
+import shardwright
+from shardwright import InputError, LayoutPlan, NothingFitsError
+from shardwright.export.torchtitan_models import flavor_of
+
+PACKAGES = {"megatron": "megatron-core", "torchtitan": "torchtitan", "deepspeed": "deepspeed"}
+
+# model, GPU, GPUs, global batch, sequence length
+JOBS = (
+    ("llama-3.1-8b", "h100", 16, 64, 8192),
+    ("llama-3.1-70b", "h100", 64, 256, 8192),
+    ("llama-3.1-405b", "b200", 512, 512, 8192),
+    ("llama-3.2-1b", "a100", 8, 8, 65536),
+    ("gpt3-175b", "a100", 384, 768, 2048),
+    ("qwen2.5-7b", "h100", 8, 32, 4096),
+    ("mistral-7b", "h100", 16, 16, 32768),
+    ("mixtral-8x7b", "h100", 64, 256, 4096),
+    ("qwen3-30b-a3b", "h100", 32, 128, 4096),
+    ("qwen3-235b-a22b", "b200", 256, 1024, 4096),
+    ("gpt-oss-20b", "h100", 16, 32, 8192),
+    ("deepseek-v3", "b200", 512, 2048, 4096),
+)
+# The best plan under each of these is checked too, so that rare corners of the space are.
+LIMITS: tuple[dict[str, Any], ...] = (
+    *({"zero_stage": stage, "pp": pp} for stage in range(4) for pp in (1, 4)),
+    *({"recompute": mode} for mode in ("selective", "selective_op", "full")),
+    *({"cp": 2, "cp_mode": mode} for mode in ("ring", "all_to_all")),
+    *({"schedule": name, "pp": 2} for name in ("1f1b", "gpipe", "interleaved", "looped_bfs")),
+    *({"schedule": name, "pp": 2} for name in ("zb1p", "interleaved_zb", "zbv", "dualpipev")),
+    {"schedule": "auto", "pp": 2, "tp": 4, "micro_batch": 1},
+    {"tp": 4, "ep": 2, "expert_tp": 4},
+    {"tp": 4, "ep": 4},
+    {"tp": 16},
+    {"shard_group": 4},
+    {"tp": 2, "tp_overlap": True},
+    {"compiled": False, "loss": "plain"},
+    {"loss": "chunked", "gradient_precision": "bf16"},
+    {"attention": "unfused"},
+    {"precision": "fp16"},
+    {"precision": "fp8"},
+    {"optimizer": "muon"},
+    {"optimizer": "sgd"},
+    {"optimizer": "adam_bf16"},
+    {"forward_only": True},
+)
+
+
+def plans_for(framework: str, job: tuple[Any, ...], top: int) -> Iterator[tuple[LayoutPlan, bool]]:
+    """Each plan, and whether the default recipe made it. Those must never be refused."""
+    model, gpu, gpus, batch, seq_len = job
+    size = {"gpu": gpu, "gpus": gpus, "global_batch": batch, "seq_len": seq_len}
+    for limits in ({}, *LIMITS):
+        with contextlib.suppress(InputError, NothingFitsError):
+            count = 1 if limits else top
+            search = shardwright.plan(model, framework=framework, top=count, **size, **limits)
+            usual = limits.keys() <= shardwright.Layout.model_fields.keys()
+            yield from ((plan, usual) for plan in search.plans)
+
+
+def run(framework: str, top: int) -> int:
+    """Returns how many plans failed."""
+    checks = importlib.import_module(f"export_checks.{framework}")
+    print(f"{PACKAGES[framework]} {version(PACKAGES[framework])}, on torch {version('torch')}")
+    failures = 0
+    for job in JOBS:
+        if framework == "torchtitan" and not flavor_of(shardwright.load_model(job[0])):
+            continue  # its recipe imports the model from the user
+        counts = dict.fromkeys(("passed", "not exported", "failed"), 0)
+        for plan, usual in plans_for(framework, job, top):
+            counts[outcome(checks.check, framework, plan, usual)] += 1
+        print(f"  {job[0]}: {', '.join(f'{n} {name}' for name, n in counts.items() if n)}")
+        failures += counts["failed"]
+    return failures
+
+
+def outcome(
+    check: Callable[[str, LayoutPlan], None], framework: str, plan: LayoutPlan, usual: bool
+) -> str:
+    try:
+        text = shardwright.export_plan(plan, framework)
+        with contextlib.redirect_stdout(io.StringIO()):
+            check(text, plan)
+    except (Exception, SystemExit) as error:
+        if isinstance(error, InputError) and not usual:
+            return "not exported"
+        where = traceback.extract_tb(error.__traceback__)[-1]
+        print(f"  FAILED {plan.layout}\n    {where.name}:{where.lineno} {error!r:.400}")
+        return "failed"
+    return "passed"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("frameworks", nargs="*", default=list(PACKAGES), help="all if left out")
+    parser.add_argument("--top", type=int, default=10, help="how many plans of each search")
+    arguments = parser.parse_args()
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+    sys.exit(sum(run(framework, arguments.top) for framework in arguments.frameworks) > 0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""One module for each framework. Its `check(text, plan)` raises if the framework refuses."""
