@@ -172,7 +172,9 @@ class _Lister:
     def with_schedules(self, c: Columns) -> Columns:
         axes = self._axes
         schedules = _indices("schedule", axes.schedule or self._offers.schedules)
-        c = c.with_each("schedule", schedules)
+        # Without a pipeline, frameworks follow each forward with its backward.
+        alone = schedules if axes.schedule else _indices("schedule", ["1f1b"])
+        c = c.with_each_of("schedule", c.pp, lambda pp: schedules if pp > 1 else alone)
         c = c.with_each_of(
             "virtual_stages",
             c.pp,
