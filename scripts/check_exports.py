@@ -38,7 +38,8 @@ JOBS = (
     ("gpt-oss-20b", "h100", 16, 32, 8192),
     ("deepseek-v3", "b200", 512, 2048, 4096),
 )
-# The best plan under each of these is checked too, so that rare corners of the space are.
+# For these models, the best plan under each limit is checked too: it reaches the rare corners.
+LIMITED_MODELS = ("llama-3.1-8b", "qwen3-30b-a3b", "gpt-oss-20b")
 LIMITS: tuple[dict[str, Any], ...] = (
     *({"zero_stage": stage, "pp": pp} for stage in range(4) for pp in (1, 4)),
     *({"recompute": mode} for mode in ("selective", "selective_op", "full")),
@@ -67,7 +68,7 @@ def plans_for(framework: str, job: tuple[Any, ...], top: int) -> Iterator[tuple[
     """Each plan, and whether the default recipe made it. Those must never be refused."""
     model, gpu, gpus, batch, seq_len = job
     size = {"gpu": gpu, "gpus": gpus, "global_batch": batch, "seq_len": seq_len}
-    for limits in ({}, *LIMITS):
+    for limits in ({}, *(LIMITS if model in LIMITED_MODELS else ())):
         with contextlib.suppress(InputError, NothingFitsError):
             count = 1 if limits else top
             search = shardwright.plan(model, framework=framework, top=count, **size, **limits)

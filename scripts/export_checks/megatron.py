@@ -5,12 +5,14 @@ import shlex
 import sys
 import typing
 from contextlib import ExitStack
+from itertools import product
 from types import SimpleNamespace
 from unittest import mock
 
 import torch
 import torch.distributed as dist
 import typing_extensions
+from packaging.version import Version
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from shardwright import LayoutPlan
@@ -20,6 +22,7 @@ if sys.version_info < (3, 12):
 
 from megatron.core import parallel_state
 from megatron.core.distributed.fsdp import mcore_adapter_v1, mcore_adapter_v2
+from megatron.core.models.common.embeddings import rope_utils
 from megatron.core.num_microbatches_calculator import ConstantNumMicroBatchesCalculator
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer.moe.moe_layer import MoELayer
@@ -39,16 +42,29 @@ def check(text: str, plan: LayoutPlan) -> None:
             mock.patch("sys.argv", words[words.index("pretrain_gpt.py") :]),
             mock.patch("torch.cuda.get_device_capability", return_value=(major, 0)),
             mock.patch.object(arguments, "get_device_arch_version", return_value=major),
+            *_transformer_engine(),
         ):
             stack.enter_context(stand_in)
         args = arguments.validate_args(arguments.parse_args())
         run = argument_utils.pretrain_cfg_container_from_args(args)
         run.validate()
-        _check_reading(args, run.model.transformer, plan)
         dist.init_process_group("fake", rank=0, world_size=plan.gpus, store=FakeStore())
         stack.callback(dist.destroy_process_group)
         stack.callback(parallel_state.destroy_model_parallel)
         _check_grid(args, run)
+        _check_reading(args, run.model.transformer, plan)
+
+
+def _transformer_engine() -> list[typing.Any]:
+    """It installs only with CUDA. These answer the checks for its presence, and no others."""
+    optimizers = SimpleNamespace(
+        FusedAdam=lambda master_weight_dtype, exp_avg_dtype, exp_avg_sq_dtype, use_decoupled_grad: 0
+    )
+    sys.modules["transformer_engine.pytorch.optimizers"] = optimizers
+    return [
+        mock.patch("megatron.core.utils.get_te_version", return_value=Version("2.19")),
+        mock.patch.object(rope_utils, "fused_apply_rotary_pos_emb"),
+    ]
 
 
 def _check_reading(args: typing.Any, config: typing.Any, plan: LayoutPlan) -> None:
@@ -60,7 +76,10 @@ def _check_reading(args: typing.Any, config: typing.Any, plan: LayoutPlan) -> No
     )
     assert batches.get() == plan.micro_batches
     chunks = range(layout.virtual_stages) if layout.virtual_stages > 1 else [None]
-    split = [get_num_layers_to_build(config, v, rank) for v in chunks for rank in range(layout.pp)]
+    split = []
+    for chunk, rank in product(chunks, range(layout.pp)):
+        parallel_state.set_pipeline_model_parallel_rank(rank)
+        split.append(get_num_layers_to_build(config, chunk, rank))
     assert tuple(split) == layout.layers_per_stage, split
 
 

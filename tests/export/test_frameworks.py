@@ -160,7 +160,6 @@ CHANGES = {
     "recompute": "full",
     "layers_per_stage": [20, 28],
     "expert_tp": 2,
-    "sequence_parallel": False,
     "precision": "fp8",
     "attention": "unfused",
     "loss": "chunked",
@@ -187,7 +186,12 @@ def said(plan, target):
 
 @pytest.mark.parametrize("target", FRAMEWORKS)
 def test_no_setting_is_dropped_silently(target):
-    assert {*Layout.model_fields, *Recipe.model_fields} - {"dp", "order", "cp_mode"} == {*CHANGES}
+    assert {*Layout.model_fields, *Recipe.model_fields} - {*CHANGES} == {
+        "dp",
+        "order",
+        "cp_mode",
+        "sequence_parallel",
+    }
     layout = {"tp": 2, "pp": 2, "ep": 2, "expert_tp": 1, "zero_stage": 1, "memory_gib": 1e4}
     plan = simulate("qwen3-30b-a3b", **JOB, **layout, gradient_precision="fp32")
     assert export_plan(plan, target)
@@ -195,6 +199,8 @@ def test_no_setting_is_dropped_silently(target):
         assert said(simulate(plan, **{name: value}), target) != said(plan, target), name
     ring, heads = (simulate(plan, cp=2, cp_mode=mode) for mode in ("ring", "all_to_all"))
     assert said(ring, target) != said(heads, target)
+    on, off = (simulate("qwen3-8b", **JOB, tp=2, sequence_parallel=it) for it in (True, False))
+    assert said(on, target) != said(off, target)
 
 
 def test_megatron_accounts_for_every_field_of_the_model():

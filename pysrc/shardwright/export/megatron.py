@@ -115,9 +115,12 @@ def _data_parallelism(plan: LayoutPlan, account: Account) -> Flags:
 def _fsdp(plan: LayoutPlan, account: Account) -> Flags:
     layout, recipe = plan.layout, plan.workload.recipe
     strategy = {2: "optim_grads", 3: "optim_grads_params"}[layout.zero_stage]
+    gradients = "fp32" if recipe.gradient_precision == "fp32" else None
     flags: Flags = {
         "use-megatron-fsdp": True,
         "data-parallel-sharding-strategy": strategy,
+        "megatron-fsdp-main-grads-dtype": gradients,
+        "megatron-fsdp-grad-comm-dtype": gradients,
         "ckpt-format": "fsdp_dtensor",
         "no-gradient-accumulation-fusion": True,
     }

@@ -84,7 +84,7 @@ class _Recipe:
                 "cp_mode ring is torchtitan's all-gather of keys and values."
             )
         self._account.refuse(
-            layout.pp == 1 and layout.schedule != "1f1b",
+            layout.pp == 1 and layout.schedule != "1f1b" and not _takes_turns(self._plan),
             f"without a pipeline it has no schedule {layout.schedule}. Use 1f1b.",
         )
         fields |= self._pipeline() if layout.pp > 1 else {}
@@ -289,6 +289,12 @@ def torchtitan_recipe(given: Plan) -> Export:
     rules = framework.rules.replace(zero_stages=(0, 1, 2, 3))
     account = launch.open_account(plan, framework.replace(rules=rules), VERSION)
     return account.finish(_Recipe(plan, account).text())
+
+
+def _takes_turns(plan: LayoutPlan) -> bool:
+    """Whether the one rank's order is that of plain gradient accumulation."""
+    turns = tuple(f"0{work}{batch}" for batch in range(plan.micro_batches) for work in "FB")
+    return plan.order() == (turns,)
 
 
 def _call(name: str, fields: Mapping[str, object]) -> str:
