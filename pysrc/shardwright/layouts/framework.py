@@ -48,6 +48,8 @@ class Rules(Checked):
     pipelined_tied_embeddings: bool
     ep_at_least_tp: bool
     shards_hold_cp_and_ep: bool
+    experts_share_copies: bool
+    expert_tp_with_bias: bool
     ring_with_sinks: bool
     never_together: tuple[Annotated[dict[Combined, Count], Field(min_length=1)], ...]
 

@@ -150,8 +150,8 @@ def expert_rules(workload: Workload, c: Columns) -> Iterator[Rule]:
     )
     title = workload.framework.title
     yield Rule(
-        (c.expert_tp == 1) | rules.expert_tp,
-        f"{title} cannot split an expert",
+        (c.expert_tp == 1) | (rules.expert_tp and (rules.expert_tp_with_bias or not experts.bias)),
+        f"{title} cannot split an expert" + " that has biases" * rules.expert_tp,
         "expert_tp",
         "Use expert_tp 1",
         Tier.FRAMEWORK,
@@ -334,9 +334,17 @@ def _order_rules(workload: Workload, c: Columns, order: Order | None) -> Iterato
 
 def _combination_rules(workload: Workload, c: Columns, by_heads: Flags) -> Iterator[Rule]:
     rules, title = workload.framework.rules, workload.framework.title
+    group = np.where(c.shard_group == AUTO, c.data_group, c.shard_group)
+    if rules.experts_share_copies and workload.model.experts:
+        yield Rule(
+            (c.zero_stage == 0) | (c.expert_data_group * group % c.data_group == 0),
+            f"in {title}, dp × cp / shard_group must divide the ranks that hold each expert",
+            "shard_group ep",
+            "Raise shard_group or lower ep",
+            Tier.FRAMEWORK,
+        )
     if rules.shards_hold_cp_and_ep:
-        shards = np.where(c.shard_group == AUTO, c.data_group, c.shard_group)
-        shards = np.where(c.zero_stage > 0, shards, 1)
+        shards = np.where(c.zero_stage > 0, group, 1)
         yield Rule(
             (shards % c.cp == 0) & (shards * c.tp % c.ep == 0),
             f"in {title}, cp must divide the ranks that ZeRO shards over, and ep those times tp",
