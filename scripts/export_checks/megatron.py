@@ -47,7 +47,7 @@ def check(text: str, plan: LayoutPlan) -> None:
             stack.enter_context(stand_in)
         args = arguments.validate_args(arguments.parse_args())
         run = argument_utils.pretrain_cfg_container_from_args(args)
-        run.validate()
+        run.finalize()
         dist.init_process_group("fake", rank=0, world_size=plan.gpus, store=FakeStore())
         stack.callback(dist.destroy_process_group)
         stack.callback(parallel_state.destroy_model_parallel)

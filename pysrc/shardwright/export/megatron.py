@@ -101,14 +101,8 @@ def _data_parallelism(plan: LayoutPlan, account: Account) -> Flags:
     flags |= {"overlap-param-gather": True, "use-distributed-optimizer": True}
     if (copies := layout.dp * layout.cp // launch.shards(plan)) > 1:
         flags["num-distributed-optimizer-instances"] = copies
-        if plan.workload.model.experts:
-            replicas = plan.gpus // (layout.pp * layout.ep * layout.expert_tp)
-            account.refuse(
-                replicas % copies,
-                f"shard_group {layout.shard_group} makes {copies} copies of the state, which must "
-                f"divide the {replicas} ranks that hold each expert. Raise shard_group.",
-            )
-            account.notes.append(f"Experts also get {copies} copies, whatever the shard_group.")
+        experts = plan.workload.model.experts
+        account.note(experts, f"Experts also get {copies} copies, whatever the shard_group.")
     return flags | (_fsdp(plan, account) if layout.zero_stage > 1 else {})
 
 
