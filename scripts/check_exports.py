@@ -111,7 +111,7 @@ def outcome(
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("frameworks", nargs="*", default=list(PACKAGES), help="all if left out")
-    parser.add_argument("--top", type=int, default=10, help="how many plans of each search")
+    parser.add_argument("--top", type=int, default=5, help="how many plans of each search")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)

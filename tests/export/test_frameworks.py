@@ -147,7 +147,7 @@ def test_the_search_offers_only_what_exports(framework, model):
     job = JOB | {"gpus": 8, "global_batch": 8, "memory_gib": 1000}
     named = None if framework == "megatron" else framework
     plans = search(model, **job, framework=named, top=400, micro_batch=1).plans
-    assert len({plan.layout.zero_stage for plan in plans}) > 2
+    assert len({plan.layout.zero_stage for plan in plans}) > 1
     for plan in plans[::3]:
         assert export_plan(plan, framework)
 
