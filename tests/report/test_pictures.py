@@ -81,6 +81,21 @@ def test_labels_do_not_collide_at_64_stages_on_1024_gpus():
     assert all(extent.count_overlaps(extents) == 1 for extent in extents)
 
 
+def test_thin_passes_become_shares_of_the_same_area(layout):
+    plan = sw.simulate(layout, global_batch=1024)
+    figure, tasks = sw.plot(plan), plan.timeline().tasks
+    shapes, forward = figure.axes[0].collections[0], figure.legends[0].legend_handles[0]
+    areas = [
+        abs(np.trapezoid(*path.vertices.T))
+        for path, colour in zip(shapes.get_paths(), shapes.get_facecolors(), strict=True)
+        if tuple(colour) == forward.get_facecolor()
+    ]
+    forward_s = tasks.duration_s * (np.array(tasks.kinds) == "forward")
+    by_rank_s = np.bincount(tasks.resource_device[tasks.resource], forward_s)
+    _, top, _, bottom = boxes(sw.plot(layout), "forward")[0]
+    assert areas == pytest.approx((bottom - top) * by_rank_s, rel=0.02)
+
+
 def test_thinning_a_long_memory_log_keeps_a_brief_peak():
     graph = sw.TaskGraph()
     for task in range(3000):

@@ -16,7 +16,7 @@ from shardwright.report import style
 from shardwright.report.rivals import Point, find_rivals
 from shardwright.report.subjects import caption, job_title
 
-_OFFSETS_PT = ((-6, -5), (6, 5), (-6, 5), (6, -5), (8, 12), (-8, -12))
+_OFFSETS_PT = ((-10, -9), (10, 9), (-10, 9), (10, -9), (12, 22), (-12, -22))
 """Where a name may go. No plan lies below the frontier and to its left, so that comes first."""
 
 _LINEAR_RANGE = 12
@@ -93,5 +93,12 @@ def _name_points(figure: Figure, axes: Axes, points: Sequence[Point], chosen: Po
         if inside and not extent.count_overlaps(taken):
             taken.append(extent.padded(2))
             named.add(point.name)
+            label.set_bbox({"facecolor": "white", "edgecolor": "none", "pad": 0.5, "alpha": 0.8})
+            _lead_to(axes, point, (right, up))
         else:
             label.remove()
+
+
+def _lead_to(axes: Axes, point: Point, offset_pt: tuple[float, float]) -> None:
+    line = {"arrowstyle": "-", "color": style.MUTED, "linewidth": 0.6, "shrinkA": 0, "shrinkB": 3}
+    axes.annotate("", point[:2], offset_pt, textcoords="offset points", arrowprops=line)

@@ -2,12 +2,8 @@
 
 import re
 from collections.abc import Iterator
-from functools import cache
-from typing import NamedTuple
 
 import numpy as np
-from matplotlib.axes import Axes
-from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
 
 from shardwright.burst import BurstPlan, PlannedLayer
@@ -15,56 +11,47 @@ from shardwright.export import Plan
 from shardwright.files.display import format_seconds
 from shardwright.layouts import LayoutPlan
 from shardwright.report import style
+from shardwright.report.boxes import PLOT_WIDTH_PT, Box, draw_boxes, draw_shares
 from shardwright.report.subjects import caption, job_title
 from shardwright.timeline import Timeline
 
-_PLOT_WIDTH_PT = 72 * (style.WIDTH_IN - 1)
-_LABEL_PT = 7
-_LETTER_PT = 0.64 * _LABEL_PT
 _MOST_ROWS_NAMED = 16
-_MOST_VECTOR_BOXES = 5_000
-_MAIN_STREAM_SHARE = 4
-_PASS = re.compile(r"(\d+)[FBIW](\d+)")
-
-
-class Box(NamedTuple):
-    start_s: float
-    finish_s: float
-    top: float
-    """In rows. Row r reaches from r − 0.5 to r + 0.5."""
-    bottom: float
-    kind: str
-    label: str = ""
-    paleness: float = 0.0
+_LINK_HEIGHT = 0.2
+"""Of the compute stream's."""
+_THINNEST_PASS_PT = 2.5
+_PASS = re.compile(r"(\d+)[A-Z](\d+)")
 
 
 def draw_timeline(subject: Plan | Timeline) -> Figure:
-    title, words = job_title(subject), caption(subject)
-    if not isinstance(subject, Timeline):
-        title += f": {format_seconds(subject.step_time_s)} a step"
     if isinstance(subject, BurstPlan):
-        return _draw_burst(subject, title, words)
-
-    timeline = subject if isinstance(subject, Timeline) else subject.timeline()
+        return _draw_burst(subject)
     if isinstance(subject, LayoutPlan):
-        rows, boxes = list(timeline.tasks.devices), _pipeline_boxes(timeline)
-        words += f"; {subject.micro_batches:,} micro-batches"
-        words += ", paler after a rank's first chunk" * (subject.layout.virtual_stages > 1)
-    else:
-        rows, boxes = _stream_boxes(timeline)
-    height_in = min(max(0.42 * len(rows), 1.2), 4.6 + 0.04 * len(rows), 8.0)
-    return _draw(title, words, boxes, rows, timeline.makespan_s, height_in)
+        return _draw_pipeline(subject)
+    rows, boxes = _stream_boxes(subject if isinstance(subject, Timeline) else subject.timeline())
+    return _draw(subject, "", boxes, rows)
 
 
-def _draw_burst(plan: BurstPlan, title: str, words: str) -> Figure:
+def _draw_pipeline(plan: LayoutPlan) -> Figure:
+    timeline = plan.timeline()
+    rows, boxes = list(timeline.tasks.devices), _pipeline_boxes(timeline)
+    words = f"; {plan.micro_batches:,} micro-batch{'es' * (plan.micro_batches > 1)}"
+    passes_s = [box.finish_s - box.start_s for box in boxes if box.label]
+    if (pass_s := float(np.mean(passes_s))) / plan.step_time_s * PLOT_WIDTH_PT < _THINNEST_PASS_PT:
+        # A window of whole rounds of forward and backward shows no ripple in the steady state.
+        window_s = 2 * pass_s * len({box.kind for box in boxes if box.label})
+        window_s = max(window_s, plan.step_time_s / 250)
+        return _draw(plan, f"{words}. Heights are shares of the time", boxes, rows, window_s)
+    words += ", paler after a rank's first chunk" * (plan.layout.virtual_stages > 1)
+    return _draw(plan, words, boxes, rows)
+
+
+def _draw_burst(plan: BurstPlan) -> Figure:
     used = 1 + max(max(layer.ranks) for layer in plan.layers)
-    shown = used if plan.gpus > max(2 * used, _MOST_ROWS_NAMED) else plan.gpus
-    if shown < plan.gpus:
-        words += f". The other {plan.gpus - shown:,} GPUs stay free"
+    shown = used if plan.gpus > _MOST_ROWS_NAMED else plan.gpus
+    words = f". The other {plan.gpus - shown:,} GPUs stay free" * (shown < plan.gpus)
     boxes = [box for layer in plan.layers for box in _layer_boxes(layer, shown)]
     boxes.sort(key=lambda box: -box.paleness)  # so that they lie underneath
-    rows = [f"GPU {rank}" for rank in range(shown)]
-    return _draw(title, words, boxes, rows, plan.step_time_s, min(0.6 + 0.35 * shown, 4.0))
+    return _draw(plan, words, boxes, [f"GPU {rank}" for rank in range(shown)])
 
 
 def _timed_tasks(timeline: Timeline) -> Iterator[tuple[int, str, str, float, float]]:
@@ -114,7 +101,7 @@ def _bands(timeline: Timeline) -> dict[int, tuple[float, float]]:
     tasks = timeline.tasks
     streams = len(tasks.resources) // len(tasks.devices)
     used = np.unique(tasks.resource[tasks.duration_s > 0] % streams)
-    shares = np.where(used == 0, _MAIN_STREAM_SHARE, 0.8)
+    shares = np.where(used == 0, 1, _LINK_HEIGHT)
     edges = (0.88 * np.append(0, np.cumsum(shares)) / shares.sum() - 0.44).tolist()
     return {
         rank * streams + stream: (rank + edges[at], rank + edges[at + 1])
@@ -142,66 +129,24 @@ def _layer_boxes(layer: PlannedLayer, gpus: int) -> Iterator[Box]:
 
 
 def _draw(
-    title: str, words: str, boxes: list[Box], rows: list[str], end_s: float, height_in: float
+    subject: Plan | Timeline, words: str, boxes: list[Box], rows: list[str], window_s: float = 0
 ) -> Figure:
-    figure = style.new_figure(title, words, height_in + 0.75)
-    axes = style.tidy(figure.subplots())
-    axes.set(xlim=(0, end_s or 1), ylim=(max(len(rows), 1) - 0.5, -0.5), facecolor=style.IDLE)
-    style.show_seconds(axes.xaxis, end_s)
-    stride = 1 << (max(len(rows) - 1, 0) // _MOST_ROWS_NAMED).bit_length()
-    names = [style.one_line(name, 24) for name in rows[::stride]]
-    axes.set_yticks(range(0, len(rows), stride), names)
+    title, count = job_title(subject), max(len(rows), 1)
+    end_s = subject.makespan_s if isinstance(subject, Timeline) else subject.step_time_s
+    title += "" if isinstance(subject, Timeline) else f": {format_seconds(end_s)} a step"
+    tallest_in = 4.0 if isinstance(subject, BurstPlan) else min(4.6 + 0.04 * count, 8.0)
+    height_in = min(max(0.42 * count, 1.2), tallest_in)
+    figure = style.new_figure(title, caption(subject) + words, height_in + 0.75)
 
+    axes = style.tidy(figure.subplots())
+    axes.set(xlim=(0, end_s or 1), ylim=(count - 0.5, -0.5), facecolor=style.IDLE)
+    style.show_seconds(axes.xaxis, end_s)
+    stride = 1 << ((count - 1) // _MOST_ROWS_NAMED).bit_length()
+    axes.set_yticks(range(0, len(rows), stride), [style.one_line(n, 24) for n in rows[::stride]])
     colours = style.palette(box.kind for box in boxes)
-    tint = cache(style.lighter)
-    fills = [tint(colours[box.kind], box.paleness) for box in boxes]
-    points_per = (_PLOT_WIDTH_PT / (end_s or 1), 72 * height_in / max(len(rows), 1))
-    if boxes:
-        _fill(axes, boxes, fills, points_per)
-    for box, fill in zip(boxes, fills, strict=True):
-        if box.label:
-            _write_label(axes, box, style.text_colour_on(fill), points_per)
+    if window_s:
+        draw_shares(axes, boxes, colours, window_s)
+    else:
+        draw_boxes(axes, boxes, colours, row_pt=72 * height_in / count)
     style.add_legend(figure, style.swatches(colours | {"idle": style.IDLE}))
     return figure
-
-
-def _fill(
-    axes: Axes,
-    boxes: list[Box],
-    fills: list[tuple[float, float, float]],
-    points_per: tuple[float, float],
-) -> None:
-    start, finish, top, bottom = np.array([box[:4] for box in boxes]).T
-    corners = np.array([(start, top), (finish, top), (finish, bottom), (start, bottom)])
-    roomy = ((finish - start) * points_per[0] > 4) & ((bottom - top) * points_per[1] > 4)
-    shapes = PolyCollection(
-        list(corners.transpose(2, 0, 1)),
-        facecolors=fills,
-        edgecolors="white",
-        linewidths=np.where(roomy, 0.4, 0).tolist(),
-        snap=False,
-        rasterized=len(boxes) > _MOST_VECTOR_BOXES,
-    )
-    axes.add_collection(shapes, autolim=False)
-
-
-def _write_label(axes: Axes, box: Box, colour: str, points_per: tuple[float, float]) -> None:
-    """Along the box or across it, where it fits."""
-    width_pt = (box.finish_s - box.start_s) * points_per[0]
-    height_pt = (box.bottom - box.top) * points_per[1]
-    length_pt = _LETTER_PT * min(len(box.label), 40) + 1
-    along = length_pt <= width_pt and height_pt >= _LABEL_PT
-    across = length_pt <= height_pt and width_pt >= _LABEL_PT + 1 and not box.label.isdigit()
-    if along or across:
-        axes.text(
-            (box.start_s + box.finish_s) / 2,
-            (box.top + box.bottom) / 2,
-            style.one_line(box.label, 40),
-            size=_LABEL_PT,
-            color=colour,
-            rotation=0 if along else 90,
-            ha="center",
-            va="center_baseline" if along else "center",
-            in_layout=False,
-            clip_on=True,
-        )

@@ -1,0 +1,47 @@
+"""Redraws docs/pictures/. Run it after a change to the constants or to the pictures."""
+
+import io
+from pathlib import Path
+
+from matplotlib.figure import Figure
+from PIL import Image
+
+from shardwright import plan, plan_burst, plan_sharding, plot, simulate
+
+FOLDER = Path(__file__).parents[1] / "docs" / "pictures"
+DPI = 130
+
+
+def figures() -> dict[str, Figure]:
+    job = {"gpu": "h100", "gpus": 64, "global_batch": 24, "seq_len": 8192}
+    pipeline = simulate("llama-3.1-70b", **job, tp=4, pp=8)
+    search = plan("llama-3.1-70b", **job, top=6)
+    large = {"gpu": "h100", "gpus": 1024, "global_batch": 256, "seq_len": 4096}
+    deep = simulate("llama-3.1-405b", **large, tp=8, pp=64)
+    burst = plan_burst("vgg16", gpus=8, global_batch=32)
+    sharding = plan_sharding("llama-3.1-8b", gpus=16, global_batch=16, seq_len=8192, cap_gib=40)
+    return {
+        "timeline": plot(pipeline, "timeline"),
+        "deep": plot(deep, "timeline"),
+        "memory": plot(pipeline, "memory"),
+        "breakdown": plot(pipeline, "breakdown"),
+        "frontier": plot(pipeline, "frontier"),
+        "ranking": plot(search, "breakdown"),
+        "burst": plot(burst, "timeline"),
+        "sharding": plot(sharding, "frontier"),
+    }
+
+
+def save_small(figure: Figure, path: Path) -> None:
+    """A palette keeps the files small."""
+    file = io.BytesIO()
+    figure.savefig(file, format="png", dpi=DPI)
+    image = Image.open(file).convert("RGB")
+    image.quantize(256, Image.Quantize.MAXCOVERAGE, dither=Image.Dither.NONE).save(
+        path, optimize=True
+    )
+
+
+if __name__ == "__main__":
+    for name, figure in figures().items():
+        save_small(figure, FOLDER / f"{name}.png")
