@@ -234,3 +234,13 @@ def test_a_users_names_stay_out_of_code(target):
     export = export_plan(simulate(model, **JOB), target)
     assert "marker" not in export
     assert "$(marker)" in pickle.loads(pickle.dumps(export)).notes
+
+
+def test_a_custom_order_that_pytorch_would_misread_is_noted(tmp_path):
+    (path := tmp_path / "order.csv").write_text("0F0,0F1,0B0,0B1\n1F1,1F0,1B0,1B1\n")
+    job = JOB | {"gpus": 2, "global_batch": 2, "framework": "torchtitan"}
+    plan = simulate("llama-3.1-8b", **job, schedule=str(path))
+    for target in ("schedule", "torchtitan"):
+        export = export_plan(plan, target)
+        assert path.read_text() in export
+        assert any("mix up the losses" in note for note in export.notes)

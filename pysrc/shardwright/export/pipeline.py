@@ -8,6 +8,7 @@ from shardwright.export.loading import Plan
 from shardwright.export.result import Export
 from shardwright.export.schedule_csv import schedule_csv
 from shardwright.layouts import LayoutPlan
+from shardwright.layouts.order import Order
 
 
 def pipeline_schedule(plan: Plan) -> Export:
@@ -17,10 +18,23 @@ def pipeline_schedule(plan: Plan) -> Export:
             "Export this one to perfetto or task-dot for the order of its tasks."
         )
     note = (
-        f"It holds the order alone: {plan.micro_batches} micro-batches through stages of "
-        f"{', '.join(map(str, plan.layout.layers_per_stage))} layers."
+        f"It holds the order alone. Run it with n_microbatches {plan.micro_batches} and "
+        f"layers_per_stage {list(plan.layout.layers_per_stage)}."
     )
-    return Export(schedule_csv(plan), [note])
+    return Export(schedule_csv(plan), [note, *order_notes(plan)])
+
+
+def order_notes(plan: LayoutPlan) -> list[str]:
+    rows = plan.layout.order
+    if rows is None or Order.from_rows(rows).keeps_losses_in_order:
+        return []
+    return ["PyTorch would mix up the losses: put the last stage's forwards in order."]
+
+
+def takes_turns(plan: LayoutPlan) -> bool:
+    """Whether the order is that of plain gradient accumulation, on one rank."""
+    turns = tuple(f"0{work}{batch}" for batch in range(plan.micro_batches) for work in "FB")
+    return plan.order() == (turns,)
 
 
 def stage_ranks(plan: LayoutPlan) -> list[int]:

@@ -1,11 +1,11 @@
 """A layout plan as a torchtitan recipe, which is a Python file."""
 
 from collections import defaultdict
-from collections.abc import Mapping
 
 from shardwright.export import launch
 from shardwright.export.loading import Plan
-from shardwright.export.pipeline import stage_ranks
+from shardwright.export.pipeline import order_notes, stage_ranks, takes_turns
+from shardwright.export.python_source import call, indented, listed
 from shardwright.export.result import Account, Export
 from shardwright.export.schedule_csv import schedule_csv
 from shardwright.export.torchtitan_models import flavor_of
@@ -60,7 +60,7 @@ class _Recipe:
                 *imports,
                 *self._constants,
                 "\n\ndef recipe() -> Trainer.Config:",
-                _indented("\n".join(self._setup + body)) + "\n",
+                indented("\n".join(self._setup + body)) + "\n",
             ]
         )
 
@@ -84,11 +84,11 @@ class _Recipe:
                 "cp_mode ring is torchtitan's all-gather of keys and values."
             )
         self._account.refuse(
-            layout.pp == 1 and layout.schedule != "1f1b" and not _takes_turns(self._plan),
+            layout.pp == 1 and layout.schedule != "1f1b" and not takes_turns(self._plan),
             f"without a pipeline it has no schedule {layout.schedule}. Use 1f1b.",
         )
         fields |= self._pipeline() if layout.pp > 1 else {}
-        return _call(self._use("config.parallelism", "ParallelismConfig"), fields)
+        return call(self._use("config.parallelism", "ParallelismConfig"), fields)
 
     def _data_parallelism(self) -> dict[str, object]:
         layout, note = self._layout, self._account.note
@@ -120,11 +120,12 @@ class _Recipe:
         self._account.refuse(
             not all(stages), "a stage in the middle needs a layer. Change layers_per_stage."
         )
-        rows = "\n".join(f"[{', '.join(modules)}]," for modules in stages)
+        self._account.notes += order_notes(self._plan)
+        rows = [f"[{', '.join(modules)}]" for modules in stages]
         return {
             "num_pp_microbatches": self._plan.micro_batches,
             **self._schedule(),
-            "pipeline_parallel_module_fqns_per_model_part": f"[\n{_indented(rows)}\n]",
+            "pipeline_parallel_module_fqns_per_model_part": listed(rows),
         }
 
     def _schedule(self) -> dict[str, object]:
@@ -198,9 +199,9 @@ class _Recipe:
             "loss": self._loss(),
             "optim": self._optimizer(),
             "hf_assets_path": '"./assets/hf"',
-            "dataloader": _call(loader, {"dataset": dataset}),
+            "dataloader": call(loader, {"dataset": dataset}),
         }
-        return _call(self._use("trainer", "Trainer.Config"), fields)
+        return call(self._use("trainer", "Trainer.Config"), fields)
 
     def _training(self) -> str:
         plan, recipe, account = self._plan, self._recipe, self._account
@@ -226,7 +227,7 @@ class _Recipe:
             "mixed_precision_reduce": f'"{reduce_type}"',
             "disable_cuda_graphs": True,  # they are not priced, and ep excludes them
         }
-        return _call(self._use("config", "TrainingConfig"), fields)
+        return call(self._use("config", "TrainingConfig"), fields)
 
     def _loss(self) -> str:
         self._account.note(self._recipe.loss == "fused", "loss fused is the compiled plain loss.")
@@ -234,7 +235,7 @@ class _Recipe:
         plain += f"(global_vocab_size={self._model.vocab})"
         if self._recipe.loss != "chunked":
             return plain
-        return _call(self._use("components.loss", "ChunkedLossWrapper.Config"), {"loss_fn": plain})
+        return call(self._use("components.loss", "ChunkedLossWrapper.Config"), {"loss_fn": plain})
 
     def _optimizer(self) -> str:
         name = self._recipe.optimizer
@@ -248,25 +249,24 @@ class _Recipe:
             for part in ("Optim", "OptimizersContainer", "AdamW")
         )
         adam += f'(pattern=".*", lr=1e-4, moment_dtype="{_MOMENT_TYPES.get(name)}")'
-        return _call(optim, {"optimizer": _call(container, {"optimizers": f"[{adam}]"})})
+        return call(optim, {"optimizer": call(container, {"optimizers": f"[{adam}]"})})
 
     def _transform_lines(self) -> list[str]:
         layout, transforms = self._layout, []
         if layout.cp > 1:
             name = self._use("config.transform", "ContextParallelTransform")
-            transforms.append(_call(name, {"inner_attention_map": self._attention_map()}))
+            transforms.append(call(name, {"inner_attention_map": self._attention_map()}))
         if self._recipe.tp_overlap and layout.tp > 1:
             self._account.refuse(
                 not layout.sequence_parallel, "tp_overlap needs sequence_parallel."
             )
             name = self._use("config.transform", "AsyncTensorParallelTransform")
             fields = {"enable_sequence_parallel": True, "disable_inplace_wgrad_accum": True}
-            transforms.append(_call(name, fields))
+            transforms.append(call(name, fields))
         if not transforms:
             return []
-        listed = _indented("".join(f"{transform},\n" for transform in transforms).rstrip())
         apply = self._use("config.transform", "transform_model_config_")
-        return [f"transforms = [\n{listed}\n]", f"model = {apply}(model, transforms)"]
+        return [f"transforms = {listed(transforms)}", f"model = {apply}(model, transforms)"]
 
     def _attention_map(self) -> str:
         home = "models.common.attention"
@@ -289,18 +289,3 @@ def torchtitan_recipe(given: Plan) -> Export:
     rules = framework.rules.replace(zero_stages=(0, 1, 2, 3))
     account = launch.open_account(plan, framework.replace(rules=rules), VERSION)
     return account.finish(_Recipe(plan, account).text())
-
-
-def _takes_turns(plan: LayoutPlan) -> bool:
-    """Whether the one rank's order is that of plain gradient accumulation."""
-    turns = tuple(f"0{work}{batch}" for batch in range(plan.micro_batches) for work in "FB")
-    return plan.order() == (turns,)
-
-
-def _call(name: str, fields: Mapping[str, object]) -> str:
-    lines = "\n".join(f"{key}={value}," for key, value in fields.items())
-    return f"{name}(\n{_indented(lines)}\n)"
-
-
-def _indented(text: str) -> str:
-    return "\n".join(f"    {line}" for line in text.splitlines())
