@@ -11,7 +11,8 @@ UnitTimes unit_times(const UnitCost& unit, PassKind kind) {
         case PassKind::forward:
             return {unit.forward_gather, unit.forward, 0};
         case PassKind::first_forward:
-            return {unit.forward_gather + unit.first_gather, unit.forward, 0};
+            return {unit.forward_gather + unit.first_gather, unit.forward, 0,
+                    unit.forward_gather == 0};
         case PassKind::backward:
             return {unit.backward_gather, backward, unit.reduce};
         case PassKind::last_backward:
@@ -60,7 +61,8 @@ void time_pass(const Setting& setting, const Chunk& chunk, PassKind kind,
         unit.compute += added + step.overlap_cost * std::min(traffic, unit.compute);
         if (traffic > 0)
             (unit.reduce > 0 ? unit.reduce : unit.gather) += std::exchange(link_taken, 0);
-        unit = {in_ticks(unit.gather), in_ticks(unit.compute), in_ticks(unit.reduce)};
+        unit = {in_ticks(unit.gather), in_ticks(unit.compute), in_ticks(unit.reduce),
+                unit.gathers_early};
     }
 }
 

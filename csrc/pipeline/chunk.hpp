@@ -31,6 +31,8 @@ struct UnitTimes {
     Seconds gather;
     Seconds compute;
     Seconds reduce;
+    /// The weights have a place of their own, so their gather need not wait for the pass.
+    bool gathers_early = false;
 };
 
 /// Writes the units of a pass into `times`, in the order they run.

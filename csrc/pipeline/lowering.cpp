@@ -66,6 +66,7 @@ class Lowering {
         }
     }
 
+    /// Task `r` opens the step on rank `r`.
     void open_step() {
         const Seconds overhead = in_ticks(stages_.setting().step.overhead);
         for (Index rank = 0; rank < std::ssize(ranks_); ++rank) {
@@ -90,6 +91,7 @@ class Lowering {
                                   : activity == Activity::gather ? TaskKind::gather
                                                                  : TaskKind::reduce;
             const bool opens = a == before || b == before;
+            if (a == none) a = pass.rank;  // an idle link waits for the rank's first task
             const Index task = add({kind, Index(work), pass.chunk, pass.micro_batch, part},
                                    pass.rank, computes ? compute_stream : link_stream, duration,
                                    {a, b, opens ? input : none, opens ? partner_input : none});

@@ -18,8 +18,8 @@ struct Streams {
 
 /// Lays out one pass, unit by unit where traffic overlaps it, and as one task where none does.
 ///
-/// Weights are gathered one unit ahead, and each unit's gradients are reduced as one bucket.
-/// `add(activity, position, duration, after, also_after)` makes a task and returns it.
+/// Weights are gathered early or one unit ahead, and each unit's gradients are reduced as one
+/// bucket. `add(activity, position, duration, after, also_after)` makes a task and returns it.
 template <class Task, class Add>
 Streams<Task> lay_out_pass(std::span<const UnitTimes> units, Streams<Task> streams, Add add) {
     auto& [compute, link] = streams;
@@ -33,7 +33,8 @@ Streams<Task> lay_out_pass(std::span<const UnitTimes> units, Streams<Task> strea
 
     const auto gather = [&](Index i) {
         if (i >= std::ssize(units) || units[i].gather == 0) return compute;
-        return link = add(Activity::gather, i, units[i].gather, link, compute);
+        const Task after = units[i].gathers_early ? link : compute;
+        return link = add(Activity::gather, i, units[i].gather, link, after);
     };
     Task weights = gather(0), next_weights = gather(1);
     for (Index i = 0; i < std::ssize(units); ++i) {

@@ -101,6 +101,10 @@ def test_gathers_are_prefetched_one_layer_ahead():
     assert step_time(block={"forward_gather": 3}, **forward) == 4 * 3 + 1
 
 
+def test_every_stage_gathers_its_updated_weights_while_the_pipeline_fills():
+    assert step_time("1f1b", 4, 1, forward_only=True, block={"first_gather": 3}) == 3 + 4
+
+
 def test_the_slower_of_host_and_device_sets_a_pass():
     """The host needs 2 s for each of two blocks; the device needs 1 s each and 3 s for the head."""
     costs = {"block": {"host_forward": 2}, "layers": 2, "forward_only": True}
