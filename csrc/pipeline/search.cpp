@@ -114,7 +114,13 @@ class Search {
         return attempts;
     }
 
-    void run_wave(const std::vector<Index>& wave, Interrupt& interrupt) {
+    void run_wave(std::vector<Index>& wave, Interrupt& interrupt) {
+        // The longest go first, so that no thread is left alone with one at the end.
+        std::ranges::sort(wave, std::greater{}, [&](Index index) {
+            const Pipeline& pipeline = job_.pipelines[index];
+            return 1.0 * pipeline.shape.chunks() * pipeline.shape.micro_batches *
+                   (pipeline.end_setting - pipeline.first_setting);
+        });
         std::vector<std::vector<Outcome>> found(wave.size());
         std::atomic<std::int64_t> simulated = 0;
         parallel_for(wave.size(), query_.threads, interrupt, [&](std::size_t i, const auto& poll) {

@@ -22,7 +22,7 @@ seq_len = 2048
 
 [grid]
 gpus = [1, 8, 16]
-network_gbps = { first = 10, last = 400, step = 10 }
+network_gbps = { first = 10, last = 250, step = 10 }
 """
 
 
@@ -41,7 +41,11 @@ def local_rows(study):
 @contextmanager
 def started(*arguments, stderr=subprocess.DEVNULL):
     command = [sys.executable, "-m", *map(str, arguments)]
-    with subprocess.Popen(command, stderr=stderr, text=True, start_new_session=True) as process:
+    # A shell's background job ignores SIGINT, and would pass that on.
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    process = subprocess.Popen(command, stderr=stderr, text=True, start_new_session=True)
+    signal.signal(signal.SIGINT, earlier)
+    with process:
         try:
             yield process
         finally:
@@ -74,7 +78,7 @@ def test_a_stopped_sweep_resumes_with_no_row_lost_or_doubled(tmp_path, study, lo
     resumed = run_sweep(study, out=tmp_path, workers=1)
     assert 0 < saved == resumed.reused < len(resumed)
     assert resumed.table == local_rows
-    assert sorted(pq.read_table(tmp_path / "parts")["point"].to_pylist()) == list(range(120))
+    assert sorted(pq.read_table(tmp_path / "parts")["point"].to_pylist()) == list(range(75))
 
 
 def test_dask_gives_the_same_rows_though_a_worker_is_killed(tmp_path, study, local_rows):

@@ -30,9 +30,18 @@ def usable_cores() -> int:
 
 
 def as_finished(
-    executor: Executor, work: Callable[[Job], Answer], jobs: Iterator[Job], most_waiting: int
+    executor: Executor,
+    work: Callable[[Job], Answer],
+    jobs: Iterator[Job],
+    most_waiting: int,
+    *,
+    borrowed: bool,
 ) -> Iterator[tuple[Job, Answer]]:
-    """Each job with its answer. Jobs are made only as there is room for them."""
+    """Each job with its answer. Jobs are made only as there is room for them.
+
+    A `borrowed` executor outlives the sweep, so the jobs left on it are cancelled. The others drop
+    theirs as they close; before Python 3.12, a process pool fails on a cancelled one as it does.
+    """
     finished: SimpleQueue[Future[Answer]] = SimpleQueue()
     waiting: dict[Future[Answer], Job] = {}
     try:
@@ -48,7 +57,7 @@ def as_finished(
     except (BrokenExecutor, CancelledError) as error:
         raise ShardwrightError(f"The workers were lost ({error!r}). {_RESUME}") from error
     finally:
-        for future in waiting:
+        for future in waiting if borrowed else ():
             future.cancel()
 
 
@@ -58,7 +67,7 @@ def local_threads(workers: int) -> Iterator[Executor]:
     try:
         yield executor
     finally:
-        executor.shutdown(wait=False)
+        executor.shutdown(wait=False, cancel_futures=True)
 
 
 @contextmanager
@@ -71,6 +80,13 @@ def local_processes(workers: int) -> Iterator[Executor]:
     lifeline, held = context.Pipe(duplex=False)
     executor = ProcessPoolExecutor(workers, context, _follow, (lifeline,))
     with lifeline, executor, held:
+        # Workers inherit this mask, so Ctrl-C cannot reach one even while it starts.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+        try:
+            for _ in range(workers):
+                executor.submit(int)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         yield executor
 
 
@@ -107,7 +123,7 @@ def _marked(work: Callable[[Job], Answer], job: Job) -> Answer:
 
 
 def _follow(lifeline: Any) -> None:
-    """Makes a worker process leave Ctrl-C to its parent, and end when the lifeline is dropped."""
+    """Makes a worker process end when the lifeline is dropped."""
     from multiprocessing import parent_process
 
     def watch() -> None:
@@ -117,5 +133,4 @@ def _follow(lifeline: Any) -> None:
             pass
         os._exit(1)
 
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=watch, daemon=True).start()

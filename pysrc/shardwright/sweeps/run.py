@@ -89,11 +89,14 @@ class _Venue(Checked):
     scheduler: str | None
     executor: Any
 
-    def results(self, batches: Iterator[Batch]) -> Generator[tuple[Batch, "pa.Table"], None, None]:
+    def results(
+        self, batches: Iterator[Batch], points: int
+    ) -> Generator[tuple[Batch, "pa.Table"], None, None]:
         is_local = self.scheduler is None and self.executor is None
         workers = self.workers or (
             executors.usable_cores() if is_local else _ASSUMED_REMOTE_WORKERS
         )
+        workers = min(workers, points)
         if is_local and workers == 1:
             yield from ((batch, run_batch(batch)) for batch in batches)
             return
@@ -104,9 +107,8 @@ class _Venue(Checked):
             elif is_local:
                 pool = executors.local_processes if self.processes else executors.local_threads
                 executor = stack.enter_context(pool(workers))
-            yield from executors.as_finished(
-                executor, run_batch, batches, workers * _WAITING_PER_WORKER
-            )
+            room, borrowed = workers * _WAITING_PER_WORKER, executor is self.executor
+            yield from executors.as_finished(executor, run_batch, batches, room, borrowed=borrowed)
 
 
 class _Work:
@@ -145,7 +147,7 @@ class _Work:
         pending = np.sort(first[store.missing])
         batches = cut_into_batches(self.study, self.points, self._sources, self._keys, pending)
         try:
-            with closing(venue.results(batches)) as results:
+            with closing(venue.results(batches, len(pending))) as results:
                 for batch, rows in results:
                     store.add(rows, self.labelled(rows, batch.points) if folder else None)
                     done += int(copies[np.searchsorted(keys, batch.keys)].sum())
