@@ -11,7 +11,7 @@ from shardwright.files.display import GIB
 from shardwright.kernels.arrays import Counts, Flags, Floats
 from shardwright.layouts.columns import Columns
 from shardwright.layouts.evaluation import Split, evaluate, job_for
-from shardwright.layouts.rules import Tier
+from shardwright.layouts.rule import Tier
 from shardwright.layouts.workload import Workload
 
 

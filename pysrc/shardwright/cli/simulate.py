@@ -55,6 +55,8 @@ def simulate(
     Examples:
       shardwright simulate llama-3.1-8b --gpu h100 --gpus 8 --global-batch 64 --seq-len 4096 --tp 2
       shardwright simulate plan.json --recompute full
+
+    shardwright simulate plan.json --schedule auto
     """
     exporting = Exporting(export, export_out, plan_file=out or Path(model))
     split: Any = parse_values("--layers-per-stage", layers_per_stage)

@@ -10,7 +10,8 @@ from shardwright.kernels.arrays import Counts, Flags
 from shardwright.kernels.pipeline import Outcomes, PipelineJob
 from shardwright.layouts.columns import AUTO, Columns, distinct_rows
 from shardwright.layouts.order import Order
-from shardwright.layouts.rules import Rule, Tier, all_rules
+from shardwright.layouts.rule import Rule, Tier
+from shardwright.layouts.rules import all_rules
 from shardwright.layouts.schedules import TRAITS
 from shardwright.layouts.space import (
     expert_tp_choices,

@@ -15,7 +15,8 @@ from shardwright.layouts.columns import NAMED_VALUES, Columns
 from shardwright.layouts.evaluation import Evaluation, Split, evaluate
 from shardwright.layouts.layout import MAX_BATCH, MAX_SEQ_LEN, schedule_name
 from shardwright.layouts.prediction import derived_figures
-from shardwright.layouts.rules import Tier, strictest_tier
+from shardwright.layouts.rule import Tier
+from shardwright.layouts.rules import strictest_tier
 from shardwright.layouts.search import Effort
 from shardwright.layouts.simulation import Choice, usual_virtual_stages
 from shardwright.layouts.workload import Options, Workload, make_workload, plain_name

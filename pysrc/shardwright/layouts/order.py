@@ -83,7 +83,7 @@ def names_by_rank(passes: Indices, *, pairs: bool = True) -> tuple[tuple[str, ..
 def read_order(path: PathLike) -> tuple[str, ...]:
     """The file's rows, checked and in plain form. Titles, headers and empty rows are skipped."""
     lines = [line for line in read_text(path).upper().splitlines() if _CELL.search(line)]
-    lines = [line for line in lines if not line.lstrip('" ').startswith("#")]
+    lines = [line for line in lines if not line.lstrip('" ').startswith(("#", "```"))]
     first = next((i for i, line in enumerate(lines) if _is_row(line)), 0)
     try:
         passes = Order.from_rows(lines[first:]).passes

@@ -1,8 +1,6 @@
 """Which layouts are valid. One list serves the search, `simulate` and every explanation."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
-from enum import IntEnum
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -11,34 +9,9 @@ from shardwright.kernels.arrays import Flags
 from shardwright.kernels.pipeline import MAX_CHUNKS, MAX_PASSES
 from shardwright.layouts.columns import AUTO, NAMED_VALUES, Columns, divisors
 from shardwright.layouts.order import Order
-from shardwright.layouts.schedules import TRAITS
+from shardwright.layouts.rule import Rule, Tier
+from shardwright.layouts.schedule_rules import order_rules, shape_rules
 from shardwright.layouts.workload import Workload
-
-Row = Mapping[str, Any]
-
-
-class Tier(IntEnum):
-    ARITHMETIC = 0
-    """No framework could run the layout."""
-    FRAMEWORK = 1
-    """This framework's checks refuse it."""
-    FEATURE = 2
-    """This framework lacks the schedule or mode."""
-
-
-@dataclass(frozen=True)
-class Rule:
-    holds: Flags
-    text: str
-    shown: str
-    """The columns whose values the message gives."""
-    fix: str | Callable[[Row], str]
-    tier: Tier = Tier.ARITHMETIC
-
-    def message(self, row: Row) -> str:
-        values = ", ".join(f"{name} is {row[name]}" for name in self.shown.split())
-        fix = self.fix if isinstance(self.fix, str) else self.fix(row)
-        return f"{self.text}{', but ' if values else ''}{values}. {fix}."
 
 
 def strictest_tier(workload: Workload) -> Tier:
@@ -230,8 +203,8 @@ def schedule_rules(
 ) -> Iterator[Rule]:
     layers, rules = workload.model.layers, workload.framework.rules
     chunks = c.pp * c.virtual_stages
-    yield from _order_rules(workload, c, order)
-    yield from _shape_rules(workload, c)
+    yield from order_rules(workload, c, order)
+    yield from shape_rules(workload, c)
     yield Rule(
         split_given | (chunks <= layers + 2),
         f"the {layers} layers, the embedding and the head fill at most {layers + 2} stages",
@@ -253,83 +226,6 @@ def schedule_rules(
         Tier.FRAMEWORK,
     )
     yield _offered(workload, c, "schedule", {*rules.schedules, *rules.schedules_on_request})
-
-
-def _shape_rules(workload: Workload, c: Columns) -> Iterator[Rule]:
-    looped, v_shaped, any_chunks, needs_pipeline, in_rounds, needs_filling = np.array(TRAITS)[
-        c.schedule
-    ].T
-    yield Rule(
-        ~v_shaped | (c.virtual_stages == 2),
-        "a V-shaped schedule needs exactly 2 virtual stages",
-        "schedule virtual_stages",
-        "Change one of them",
-    )
-    yield Rule(
-        any_chunks | (looped == (c.virtual_stages > 1)),
-        "a looped or interleaved schedule needs 2 or more virtual stages, and the others exactly 1",
-        "schedule virtual_stages",
-        "Change one of them",
-    )
-    yield Rule(
-        (c.pp > 1) | ~(needs_pipeline | (c.virtual_stages > 1)),
-        "virtual stages and zero-bubble schedules need a pipeline",
-        "pp",
-        "Use pp 2 or more",
-    )
-    yield Rule(
-        ~in_rounds | workload.framework.rules.flexible_rounds | (c.micro_batches % c.pp == 0),
-        "with this schedule, pp must divide the number of micro-batches",
-        "schedule pp micro_batches",
-        "Change the global batch, micro_batch or the schedule",
-        Tier.FRAMEWORK,
-    )
-    yield Rule(
-        ~in_rounds | (c.micro_batches % np.maximum(c.micro_batches // c.pp, 1) == 0),
-        "with this schedule, the micro-batches must divide evenly into micro_batches // pp rounds",
-        "schedule pp micro_batches",
-        "Make micro_batches a multiple of pp",
-    )
-    yield Rule(
-        ~needs_filling | (c.micro_batches >= c.pp * c.virtual_stages),
-        "this schedule needs at least 2 × pp micro-batches",
-        "schedule pp micro_batches",
-        "Raise the global batch, or lower micro_batch or pp",
-    )
-
-
-def _order_rules(workload: Workload, c: Columns, order: Order | None) -> Iterator[Rule]:
-    others = c.schedule != NAMED_VALUES["schedule"].index("custom")
-    yield Rule(
-        others == (order is None),
-        "schedule custom needs an order of passes, and no other schedule takes one",
-        "",
-        "Give the path of a CSV file as simulate's schedule",
-    )
-    if order is None:
-        return
-    yield Rule(
-        (c.pp == order.ranks) & (c.virtual_stages == order.virtual_stages),
-        f"the schedule has {order.ranks} ranks with {order.virtual_stages} stages on each",
-        "pp virtual_stages",
-        "Leave both out",
-    )
-    yield Rule(
-        c.micro_batches == order.micro_batches,
-        f"the schedule has {order.micro_batches} micro-batches, which must be the global batch "
-        "over dp × micro_batch",
-        "global_batch dp micro_batch",
-        lambda row: (
-            "Change micro_batch, or use a global batch of "
-            f"{order.micro_batches * row['dp'] * row['micro_batch']}"
-        ),
-    )
-    yield Rule(
-        others | order.trains | workload.recipe.forward_only,
-        "the schedule has no backward passes",
-        "",
-        "Add them, or use forward_only",
-    )
 
 
 def _combination_rules(workload: Workload, c: Columns, by_heads: Flags) -> Iterator[Rule]:

@@ -14,6 +14,7 @@ from shardwright.layouts import rules
 from shardwright.layouts.columns import AUTO, NAMED_VALUES, Columns, distinct_rows, divisors
 from shardwright.layouts.framework import ZeroStage
 from shardwright.layouts.layout import Batch, CpMode, Degree, RecomputeMode, Schedule, SeqLen
+from shardwright.layouts.rule import Rule
 from shardwright.layouts.workload import Workload
 
 MAX_AXIS_VALUES = 1 << 16
@@ -124,7 +125,7 @@ class _Lister:
         c = c.with_each_of("cp", c.dp, lambda left: self._degrees(axes.cp, left))
         c = self._valid(c, rules.grid_rules(self._workload, c))
         if axes.dp:
-            rule = rules.Rule(
+            rule = Rule(
                 np.isin(c.dp, axes.dp),
                 f"dp was limited to {_shown(axes.dp)}, and dp × tp × pp × cp must equal gpus",
                 "dp tp pp cp gpus",
@@ -189,7 +190,7 @@ class _Lister:
             return [degree for degree in divisors(whole) if degree <= most]
         return sorted(set(allowed).intersection(divisors(whole))) or allowed[:1]
 
-    def _valid(self, c: Columns, applying: Iterable[rules.Rule]) -> Columns:
+    def _valid(self, c: Columns, applying: Iterable[Rule]) -> Columns:
         alive, strictest = np.ones(len(c), np.bool_), rules.strictest_tier(self._workload)
         for rule in applying:
             if rule.tier > strictest and set(rule.shown.split()) <= self._axes.pins.keys():
