@@ -168,6 +168,13 @@ def test_experts_are_divided_and_imbalance_costs_time_and_memory():
     assert any("balanced" in note for note in plan.notes)
 
 
+def test_an_expert_group_stays_within_a_rack():
+    """256 GPUs take 64 of each rack's 72, so groups of 64 never touch the network."""
+    size = {"gpu": "gb200", "gpus": 256, "global_batch": 256, "seq_len": 4096, "ep": 64}
+    fast, slow = (simulate("deepseek-v3", **size, network_gbps=gbps) for gbps in (400, 4))
+    assert fast.time_breakdown_s()["expert traffic"] == slow.time_breakdown_s()["expert traffic"]
+
+
 def test_a_sliding_window_makes_long_sequences_cheaper():
     size = {"gpu": "h100", "gpus": 1, "global_batch": 1, "seq_len": 65536}
     sliding = simulate("mistral-7b", **size)

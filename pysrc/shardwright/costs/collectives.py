@@ -35,7 +35,7 @@ def flat_links(bytes_per_s: float, latency_s: float) -> Links:
     return Links(1 << 30, float(bytes_per_s), float(latency_s), 0.0, 0.0, float(bytes_per_s), 0.0)
 
 
-def domains_spanned(ranks: Numbers, stride: Numbers, domain_size: int) -> Numbers:
+def domains_spanned(ranks: Numbers, stride: Numbers, domain_size: Numbers) -> Numbers:
     """How many NVLink domains hold a group whose `ranks` members sit `stride` apart.
 
     Groups tile the cluster and run together, so the worst-placed one sets the time.

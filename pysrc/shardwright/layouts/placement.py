@@ -1,9 +1,27 @@
 """Where each group's ranks sit in the cluster."""
 
+import numpy as np
+
 from shardwright.costs.collectives import domains_spanned
+from shardwright.hardware import Hardware
 from shardwright.kernels.arrays import Counts
 from shardwright.layouts.columns import Columns
 from shardwright.layouts.workload import Workload
+
+_MOST_SIZES_TRIED = 128
+
+
+def used_domain_size(hardware: Hardware, gpus: Counts) -> Counts:
+    """GPUs that a job takes in each NVLink domain.
+
+    In a domain of several nodes, it takes the most nodes that share the job out evenly, if that is
+    over half of them: 256 GPUs on racks of 72 take 64 in each.
+    """
+    whole, node = hardware.domain_size, hardware.gpus_per_node
+    size = np.full(len(gpus), whole)
+    for even in range((whole // node // 2 + 1) * node, whole + 1, node)[-_MOST_SIZES_TRIED:]:
+        size[gpus % even == 0] = even
+    return size
 
 
 class RankGrid:
@@ -13,7 +31,7 @@ class RankGrid:
     """
 
     def __init__(self, workload: Workload, layouts: Columns) -> None:
-        self._domain_size = workload.hardware.domain_size
+        self.domain_size = used_domain_size(workload.hardware, layouts.gpus)
         self._gpus = layouts.gpus
         self.stride: dict[str, Counts] = {}
         stride = layouts.tp // layouts.tp
@@ -25,6 +43,6 @@ class RankGrid:
 
     def domains(self, ranks: Counts, stride: Counts | int) -> Counts:
         """How many NVLink domains a group spans."""
-        spanned = domains_spanned(ranks, stride, self._domain_size)
-        domains: Counts = 1 + (spanned - 1) * (self._gpus > self._domain_size)
+        spanned = domains_spanned(ranks, stride, self.domain_size)
+        domains: Counts = 1 + (spanned - 1) * (self._gpus > self.domain_size)
         return domains

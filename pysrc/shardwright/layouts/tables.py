@@ -19,7 +19,7 @@ from shardwright.kernels.pipeline import (
     PipelineJob,
 )
 from shardwright.layouts.columns import NAMED_VALUES, Columns, distinct_rows
-from shardwright.layouts.placement import RankGrid
+from shardwright.layouts.placement import RankGrid, used_domain_size
 from shardwright.layouts.state import Fields, StatePricer
 from shardwright.layouts.workload import Workload
 
@@ -102,6 +102,8 @@ def unit_costs(workload: Workload, setting: BlockSetting) -> list[UnitCost]:
 def _placement_key(workload: Workload, c: Columns) -> list[Any]:
     """What else the place of a group depends on. Less, where tp and cp come first."""
     key: list[Any] = [c.gpus > workload.hardware.domain_size, c.pp > 1]
+    if workload.hardware.domain_size > workload.hardware.gpus_per_node:
+        key.append(used_domain_size(workload.hardware, c.gpus))
     if workload.framework.behaviour.rank_order != ("tp", "cp", "dp", "pp"):
         key += [c.dp, c.pp, c.cp]
     return key
@@ -160,7 +162,8 @@ def _unit_fields(workload: Workload, c: Columns, setting: BlockSetting, unit: Un
 
 
 def _state_tables(workload: Workload, c: Columns) -> tuple[Floats, Floats]:
-    grid, domain_size = RankGrid(workload, c), workload.hardware.domain_size
+    grid = RankGrid(workload, c)
+    domain_size = grid.domain_size
     step = {
         "stages_per_domain": np.where(c.gpus > domain_size, domain_size // grid.stride["pp"], c.pp),
         "lazy_gradients": workload.framework.behaviour.lazy_gradients & (c.micro_batches == 1),
