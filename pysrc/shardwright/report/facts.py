@@ -43,7 +43,7 @@ def key_figures(plan: Plan) -> dict[str, str]:
 
 def inputs(plan: Plan) -> dict[str, dict[str, str]]:
     """Groups of names and values, spelt as in a saved plan."""
-    groups: dict[str, Mapping[str, Any]]
+    groups: dict[str, Mapping[Any, Any]]
     if isinstance(plan, LayoutPlan):
         workload = plan.workload
         size = {"gpus": plan.gpus, "global_batch": plan.global_batch, "seq_len": plan.seq_len}

@@ -30,17 +30,18 @@ def draw_frontier(subject: Plan | LayoutSearch) -> Figure:
     figure = style.new_figure(title, f"This plan: {caption(plan)}", 4.6)
     axes = style.tidy(figure.subplots(), grid=True)
     _mark(axes, rivals.beaten, "other plans", color=style.RULE, marker="o", markersize=4)
-    line = {"linestyle": "-", "drawstyle": "steps-post", "marker": "o", "markersize": 4.5}
-    _mark(axes, rivals.frontier, "fastest for its " + rivals.used, color=style.BLUE, **line)
+    line = {"drawstyle": "steps-post", "marker": "o", "markersize": 4.5}
+    _mark(axes, rivals.frontier, "fastest for its " + rivals.used, "-", color=style.BLUE, **line)
     _mark(axes, rivals.baselines, "baselines", color=style.PURPLE, marker="D", markersize=6)
-    star = {"marker": "*", "markersize": 17, "markeredgecolor": "white"}
+    star: dict[str, Any] = {"marker": "*", "markersize": 17, "markeredgecolor": "white"}
     _mark(axes, [rivals.chosen], "this plan", color=style.ORANGE, **star)
 
     points = [rivals.chosen, *rivals.frontier, *rivals.beaten, *rivals.baselines]
     uses, times_s = [point.use for point in points], [point.step_time_s for point in points]
     if rivals.limit is not None and rivals.limit <= 1.5 * max(uses):
-        dashed = {"linewidth": 1, "linestyle": (0, (4, 3))}
-        axes.axvline(rivals.limit, color=style.RED, label="memory limit", **dashed)
+        axes.axvline(
+            rivals.limit, color=style.RED, linewidth=1, dashes=(4, 3), label="memory limit"
+        )
     _choose_scale(axes, axes.xaxis, uses)
     _choose_scale(axes, axes.yaxis, times_s)
     axes.margins(0.09, 0.1)
@@ -52,10 +53,12 @@ def draw_frontier(subject: Plan | LayoutSearch) -> Figure:
     return figure
 
 
-def _mark(axes: Axes, points: Sequence[Point], label: str, **look: Any) -> None:
+def _mark(
+    axes: Axes, points: Sequence[Point], label: str, linestyle: str = "", **look: Any
+) -> None:
     if points:
         uses, times_s, _ = zip(*points, strict=True)
-        axes.plot(uses, times_s, label=label, **{"linestyle": "none"} | look)
+        axes.plot(uses, times_s, label=label, linestyle=linestyle, **look)
 
 
 def _choose_scale(axes: Axes, axis: Axis, values: Sequence[float]) -> None:

@@ -83,6 +83,7 @@ def _mark_limit(panels: list[Axes], limit_bytes: float, unit_bytes: float) -> No
         ha="right",
         color=style.RED,
         size=style.SMALL_PT,
+        bbox={"facecolor": "white", "edgecolor": "none", "pad": 1},
     )
 
 

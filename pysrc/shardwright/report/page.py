@@ -50,7 +50,10 @@ def write_report(plan: Plan | LayoutSearch | PathLike, path: PathLike) -> None:
 
 
 def _image(subject: Plan | LayoutSearch, picture: Picture) -> _Image:
-    figure, file = plot(subject, picture), io.BytesIO()
+    try:
+        figure, file = plot(subject, picture), io.BytesIO()
+    except InputError as error:  # a step may have too many tasks to replay one by one
+        return _Image(picture, f"There is no {picture} picture: {error}", "")
     encode_picture(figure, file, "svg")
     return _Image(picture, figure.texts[0].get_text(), base64.b64encode(file.getvalue()).decode())
 

@@ -44,8 +44,8 @@ def find_rivals(subject: Plan | LayoutSearch) -> Rivals:
             return _of_sharding(subject)
         case LayoutSearch(best=plan, axes=axes):
             return _of_layout(plan, axes.replace(global_batch=plan.global_batch))
-    size = {"gpus": subject.gpus, "seq_len": subject.seq_len}
-    return _of_layout(subject, Axes(global_batch=(subject.global_batch,), **size))
+    free = Axes(gpus=subject.gpus, seq_len=subject.seq_len, global_batch=(subject.global_batch,))
+    return _of_layout(subject, free)
 
 
 def unbeaten(points: Iterable[Point]) -> list[Point]:

@@ -119,7 +119,7 @@ def show_unit(axis: Axis, unit: str) -> None:
 
 
 def _show_unit(axis: Axis, factor: float, unit: str) -> None:
-    axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value * factor:,.6g} {unit}"))
+    axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value * factor:,.9g} {unit}"))
 
 
 def swatches(colours: dict[str, str]) -> list[Artist]:

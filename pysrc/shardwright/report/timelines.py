@@ -140,7 +140,7 @@ def _draw(
 
     axes = style.tidy(figure.subplots())
     axes.set(xlim=(0, end_s or 1), ylim=(count - 0.5, -0.5), facecolor=style.IDLE)
-    style.show_seconds(axes.xaxis, end_s)
+    style.show_seconds(axes.xaxis, end_s or 1)
     stride = 1 << ((count - 1) // _MOST_ROWS_NAMED).bit_length()
     axes.set_yticks(range(0, len(rows), stride), [style.one_line(n, 24) for n in rows[::stride]])
     colours = style.palette(box.kind for box in boxes)
