@@ -22,6 +22,9 @@ from torchtitan.distributed import pipeline_parallel as pipeline  # noqa: E402
 
 from shardwright.export.torchtitan_models import Flavor, flavor_of  # noqa: E402
 
+MOST_FORWARDS = 2048
+"""PyTorch can take minutes to lower a larger schedule, so only its placement is checked."""
+
 
 def check(text: str, plan: LayoutPlan) -> None:
     recipe = ModuleType("planned")
@@ -63,6 +66,8 @@ def _check_schedule(parallelism: Any, count: int, plan: LayoutPlan) -> None:
     for rank, passes in enumerate(plan.order()):
         own = pipeline._get_pp_rank_to_stage_indices_mapping(rank, ranks, name, count)
         assert {f"{stage}F0" for stage in own} == {p for p in passes if p.endswith("F0")}
+    if count * plan.micro_batches > MOST_FORWARDS:
+        return
     stages = [
         mock.MagicMock(stage_index=stage, num_stages=count, group_size=ranks, group_rank=rank)
         for stage in own
