@@ -8,9 +8,12 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from rich.console import RenderableType
+    from rich.console import ConsoleOptions, RenderableType
+    from rich.table import Table
 
 GIB = 2**30
+
+_LONGEST_UNWRAPPED = 30
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -35,24 +38,45 @@ class Section:
             parts.append(f"<table><thead>{row('th', self.columns)}</thead>{body}</table>")
         return "\n".join(parts + [f"<p>{html.escape(line)}</p>" for line in self.lines])
 
-    def __rich_console__(self, *_: object) -> Iterator["RenderableType"]:
-        from rich import box
-        from rich.table import Table
+    def __rich_console__(self, _: object, options: "ConsoleOptions") -> Iterator["RenderableType"]:
         from rich.text import Text
 
         if self.title:
             yield Text(self.title, style="bold")
         if self.rows:
-            table = Table(box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 1, 0, 0))
-            for index, name in enumerate(self.columns):
-                numeric = self.holds_numbers(index)
-                table.add_column(
-                    Text(name), justify="right" if numeric else "left", overflow="fold"
-                )
-            for cells in self.rows:
-                table.add_row(*map(Text, cells))
-            yield table
+            yield from self._tables(options.max_width)
         yield from map(Text, self.lines)
+
+    def _tables(self, room: int) -> Iterator["RenderableType"]:
+        """A wide table closes its gaps, and then goes on below, so that no number is broken."""
+        longest = [max(map(len, cells)) for cells in zip(self.columns, *self.rows, strict=False)]
+        widths = [min(length, _LONGEST_UNWRAPPED) for length in longest]
+        parts = [[0]]
+        for column in range(1, len(widths)):
+            if len(parts[-1]) > 1 and sum(widths[c] + 1 for c in parts[-1]) + widths[column] > room:
+                parts.append([0])
+            parts[-1].append(column)
+        for index, part in enumerate(parts):
+            if index:
+                yield ""
+            yield self._table(part, longest, spaced=sum(widths[c] + 2 for c in part) - 1 <= room)
+
+    def _table(self, part: Sequence[int], longest: Sequence[int], *, spaced: bool) -> "Table":
+        from rich import box
+        from rich.table import Table
+        from rich.text import Text
+
+        table = Table(box=box.SIMPLE_HEAD, show_edge=False, padding=(0, int(spaced), 0, 0))
+        for column in part:
+            table.add_column(
+                Text(self.columns[column]),
+                justify="right" if self.holds_numbers(column) else "left",
+                overflow="fold",
+                no_wrap=longest[column] <= _LONGEST_UNWRAPPED,
+            )
+        for cells in self.rows:
+            table.add_row(*(Text(cells[column]) for column in part))
+        return table
 
 
 class Displayed(ABC):
