@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 _ROWS_SHOWN = 12
+_MOST_ROWS_SHOWN_WHOLE = 60
 _INPUTS_SHOWN = 5
 _REASONS_SHOWN = 3
 _FIGURES_SHOWN = ("step_time_s", "mfu", "peak_memory_gib", "days", "cost", "speedup")
@@ -78,7 +79,7 @@ class Sweep(Displayed):
         return [self._preview(), *failures, *noted, Section(lines=lines)]
 
     def _preview(self) -> Section:
-        head = self.table.slice(0, _ROWS_SHOWN)
+        head = self.table if len(self) <= _MOST_ROWS_SHOWN_WHOLE else self.table[:_ROWS_SHOWN]
         figures = [name for name in _FIGURES_SHOWN if name in head.column_names]
         names = [*self.varied[:_INPUTS_SHOWN], "status"]
         names += [name for name in figures if head[name].null_count < len(head)]
