@@ -77,7 +77,9 @@ _Outcomes: TypeAlias = tuple[_Indices, _Floats, _Indices]
 
 def check_order(order: _Indices, ranks: int, virtual_stages: int, micro_batches: int) -> None: ...
 
-class PipelineJob:
+class _Pybind11Type(type): ...
+
+class PipelineJob(metaclass=_Pybind11Type):
     def __init__(
         self,
         units: _Floats,
