@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from shardwright.errors import InputError
+from shardwright.files.envelope import wrap
 from shardwright.files.text import PathLike, replacing
 from shardwright.kernels.arrays import Counts, Flags
 
@@ -76,6 +77,8 @@ class Store:
 def write_parquet(path: PathLike, table: "pa.Table") -> None:
     import pyarrow.parquet as pq
 
+    envelope = {key: str(value) for key, value in wrap("sweep", {}).items()}
+    table = table.replace_schema_metadata((table.schema.metadata or {}) | envelope)
     with replacing(path) as scratch:
         pq.write_table(table, scratch, row_group_size=1 << 17, write_page_checksum=True)
 

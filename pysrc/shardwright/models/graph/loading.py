@@ -14,7 +14,7 @@ from shardwright.models.graph.builder import GraphBuilder
 from shardwright.models.graph.built_in import NETWORKS
 from shardwright.models.graph.graph import GRAPH_KIND, LayerGraph
 from shardwright.models.graph.layer import Shape
-from shardwright.models.graph.profile_file import read_profile
+from shardwright.models.graph.profile_file import PROFILE_KIND, read_profile
 
 GraphSource: TypeAlias = LayerGraph | PathLike
 ShapeSource: TypeAlias = str | Sequence[int]
@@ -76,5 +76,7 @@ def _read(source: PathLike) -> LayerGraph:
         )
     document = read_json(path)
     if isinstance(document, dict) and "format_version" in document:
-        return LayerGraph.from_dict(unwrap(document, source, GRAPH_KIND)[1], source)
+        kind, document = unwrap(document, source, GRAPH_KIND, PROFILE_KIND)
+        if kind == GRAPH_KIND:
+            return LayerGraph.from_dict(document, source)
     return read_profile(document, source)

@@ -23,6 +23,7 @@ from shardwright.models.graph.layer import (
     format_shape,
 )
 
+PROFILE_KIND = "layer-profile"
 OUT_OF_MEMORY: Final = "oom"
 
 TimesUs: TypeAlias = dict[Count, tuple[NotNegative, NotNegative] | Literal["oom"]]

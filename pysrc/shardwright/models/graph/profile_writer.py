@@ -4,11 +4,11 @@ import json
 from collections import defaultdict
 from typing import Any
 
+from shardwright.files.envelope import wrap
 from shardwright.files.text import PathLike, write_text
 from shardwright.models.graph.graph import LayerGraph
 from shardwright.models.graph.layer import WHOLE, Kind, Layer
-from shardwright.models.graph.profile_file import OUT_OF_MEMORY
-from shardwright.version import VERSION
+from shardwright.models.graph.profile_file import OUT_OF_MEMORY, PROFILE_KIND
 
 _KIND_NAMES = {
     Kind.CONV: "conv2d",
@@ -24,7 +24,7 @@ def write_profile(graph: LayerGraph, path: PathLike) -> None:
     batches = sorted(set.intersection(*filter(None, measured)) if any(measured) else ())
     header = {
         "name": graph.name,
-        "source": {"device": graph.measured_on, "written_by": f"shardwright {VERSION}"},
+        "source": {"device": graph.measured_on},
         "precision": graph.measured_precision,
         "input_shape": next((x.input_shapes[0] for x in graph.layers if x.input_shapes), None),
         "inputs": [tensor.model_dump(exclude_defaults=True) for tensor in graph.inputs],
@@ -32,7 +32,7 @@ def write_profile(graph: LayerGraph, path: PathLike) -> None:
         "notes": graph.notes,
     }
     rows = ",\n".join(json.dumps(_row(graph, layer, batches)) for layer in graph.layers)
-    write_text(path, f'{json.dumps(header)[:-1]}, "layers": [\n{rows}\n]}}\n')
+    write_text(path, f'{json.dumps(wrap(PROFILE_KIND, header))[:-1]}, "layers": [\n{rows}\n]}}\n')
 
 
 def _row(graph: LayerGraph, layer: Layer, batches: list[int]) -> dict[str, Any]:
