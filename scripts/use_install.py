@@ -1,0 +1,41 @@
+"""Checks that an installed Shardwright has all of its files, and runs its main jobs."""
+
+import json
+import subprocess
+import sysconfig
+import tempfile
+from importlib import import_module
+from pathlib import Path
+
+import shardwright
+
+SOURCE = Path(__file__).resolve().parents[1] / "pysrc" / "shardwright"
+INSTALLED = Path(shardwright.__file__).resolve().parent
+COMMAND = Path(sysconfig.get_path("scripts")) / "shardwright"
+NOT_SHIPPED = (".pyc", ".pyx", ".so", ".nbi", ".nbc")
+JOB = "llama-3.1-70b --gpu h100 --gpus 64 --global-batch 256 --seq-len 8192"
+
+
+def missing_files() -> list[Path]:
+    files = [path.relative_to(SOURCE) for path in SOURCE.rglob("*") if path.is_file()]
+    return [f for f in files if f.suffix not in NOT_SHIPPED and not (INSTALLED / f).is_file()]
+
+
+def run(arguments: str, folder: str) -> str:
+    return subprocess.check_output([COMMAND, *arguments.split()], cwd=folder, text=True)
+
+
+def main() -> None:
+    assert INSTALLED != SOURCE, "this is the checkout, not an install"
+    assert not missing_files(), missing_files()
+    import_module("shardwright.kernels.native")
+    with tempfile.TemporaryDirectory() as folder:
+        run(f"plan {JOB} --framework megatron --out plan.json", folder)
+        assert json.loads(run("simulate plan.json --json", folder))["step_time_s"] > 0
+        assert "--tensor-model-parallel-size" in run("export plan.json --to megatron", folder)
+        run("report plan.json --out plan.html", folder)
+        assert "<svg" in Path(folder, "plan.html").read_text(encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main()
