@@ -62,7 +62,7 @@ struct Shape {
 };
 
 inline constexpr Index max_chunks = 1 << 13;
-inline constexpr std::int64_t max_passes = 1 << 22;  ///< chunks times micro-batches
+inline constexpr std::int64_t max_passes = 1 << 20;  ///< chunks times micro-batches
 
 bool exists(ScheduleKind kind, Shape shape);
 

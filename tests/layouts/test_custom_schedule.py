@@ -64,7 +64,7 @@ def test_a_file_reads_the_same_however_it_was_saved(text, saved):
         ("0F0,2F0,2B0,0B0\n1F0,1B0", "3 stages and 2 rows"),
         ("0F0,1F0,1B0,0B0\n1UNSHARD", "rank 1 has no pass"),
         ("rank 1,1F0,1B0\nrank 0,0F0,0B0", "row 1 is labelled rank 1"),
-        ("0F999999999", "at most 4194304 forward passes"),
+        ("0F999999999", "at most 1048576 forward passes"),
         ("0F0,(0B0;0F1)OVERLAP_F_B,0B1", "0B0 opens an overlap, which must hold an F and then"),
         ("(0F0;0B0)OVERLAP_F_B\n1F0,1B0", "0F0, paired with 0B0, waits for 1B0"),
         ("0F0,0W0,0I0", "0W0 waits for 0I0, which rank 0 runs after 0W0"),

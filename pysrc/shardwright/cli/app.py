@@ -67,3 +67,6 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except ShardwrightError as error:
         print(error, file=sys.stderr)
         sys.exit(1)
+    except MemoryError:
+        print("error: this machine ran out of memory. Try a smaller job.", file=sys.stderr)
+        sys.exit(2)

@@ -28,6 +28,8 @@ def parse_values(flag: str, text: str | None) -> list[int | str] | None:
             raise InputError(f"{flag} is {text}; commas separate values, so write 1024, not 1,024.")
         else:
             values.append(int(word) if re.fullmatch(r"-?\d{1,18}", word) else word)
+        if len(values) > MAX_AXIS_VALUES:
+            raise InputError(f"{flag} lists over {MAX_AXIS_VALUES:,} values; shorten it.")
     return values
 
 

@@ -142,5 +142,6 @@ def divisors(number: int) -> tuple[int, ...]:
     >>> divisors(12)
     (1, 2, 3, 4, 6, 12)
     """
-    small = [d for d in range(1, math.isqrt(number) + 1) if number % d == 0]
+    tried = np.arange(1.0, math.isqrt(number) + 1)
+    small = (np.flatnonzero(np.floor(number / tried) * tried == number) + 1).tolist()
     return tuple(sorted({*small, *(number // d for d in small)}))
