@@ -173,4 +173,6 @@ def fit_profile(profile: str, sets: Sequence[Sequence[Run]], general: Values) ->
         [timed(runs) for runs in sets], priors, general, time_errors, MOST_INDEPENDENT_RUNS
     )
     priors = around_general(MEMORY_PRIORS) | OWN_MEMORY_PRIORS.get(profile, {})
+    if profile == "torchtitan":
+        del priors["activation_scale"]  # its runs all recompute, so they cannot set it
     return fit(sets, priors, values, memory_log_errors, MOST_INDEPENDENT_RUNS)

@@ -1,19 +1,16 @@
 """Any planner's plan, in the terms in which plans are compared."""
 
-from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from shardwright.burst import BurstPlan
 from shardwright.burst.lowering import format_ranks
+from shardwright.export.breakdown import time_breakdown_s
 from shardwright.export.loading import Plan
 from shardwright.files.display import GIB
 from shardwright.layouts import LayoutPlan
 from shardwright.sharding import ShardingPlan
-from shardwright.timeline import Timeline
-
-_CAUSE_OF_KIND = {"forward": "compute", "backward": "compute"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,7 +54,7 @@ def _layout(plan: LayoutPlan) -> Figures:
             **_prefixed("gpu", workload.hardware.model_dump(mode="json")),
             **_prefixed("framework", dict(workload.constants)),
         },
-        time_s=plan.time_breakdown_s(),
+        time_s=time_breakdown_s(plan),
         memory_bytes={name: gib * GIB for name, gib in fullest.items()},
     )
 
@@ -80,7 +77,7 @@ def _burst(plan: BurstPlan) -> Figures:
             "gpu_seconds": float(f"{plan.gpu_seconds:.4g}"),
             **layers,
         },
-        time_s=_critical_time(plan.timeline()),
+        time_s=time_breakdown_s(plan),
         memory_bytes={},
     )
 
@@ -108,7 +105,7 @@ def _sharding(plan: ShardingPlan) -> Figures:
             "reduce_buffers": plan.reduce_buffers,
             **units,
         },
-        time_s=_critical_time(timeline),
+        time_s=time_breakdown_s(plan),
         memory_bytes={name: float(level[peak]) for name, level in log.bytes_by_category.items()},
     )
 
@@ -116,13 +113,3 @@ def _sharding(plan: ShardingPlan) -> Figures:
 def _prefixed(prefix: str, values: Mapping[str, Any]) -> dict[str, Any]:
     described = {name: value for name, value in values.items() if name not in ("name", "notes")}
     return {f"{prefix}.{name}": value for name, value in described.items()}
-
-
-def _critical_time(timeline: Timeline) -> dict[str, float]:
-    """The step's time by the kind of task on its critical path."""
-    tasks, critical = timeline.tasks, set(timeline.critical_path)
-    seconds: dict[str, float] = defaultdict(float)
-    for name, kind, duration in zip(tasks.names, tasks.kinds, tasks.duration_s, strict=True):
-        if duration and name in critical:
-            seconds[_CAUSE_OF_KIND.get(kind, kind)] += float(duration)
-    return dict(seconds)

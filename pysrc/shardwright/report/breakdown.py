@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from matplotlib.figure import Figure
 
 from shardwright.export import Plan
+from shardwright.export.breakdown import time_breakdown_s
 from shardwright.files.display import format_seconds
 from shardwright.layouts import LayoutSearch
 from shardwright.report import style
-from shardwright.report.parts import time_breakdown_s
 from shardwright.report.subjects import caption, job_title
 
 _MOST_PLANS = 10

@@ -174,13 +174,17 @@ def _add_up(ledger: Ledger, model: Transformer, recompute: Numbers) -> UnitCost:
     if np.any(recompute):
         core = ops["attention"]
         shares = [(_REDONE_BY_OP_POLICY.get(name, 1.0), op) for name, op in ops.items()]
+        # Nothing in backward reads the last product's output, so a compiler drops it.
+        last_output = ops["mlp_down"].output_bytes if "mlp_down" in ops else 0.0
         by_mode = {
             "none": (0.0, 0.0, all_saved),
             "selective": (core.forward_s, core.launches, all_saved - ledger.score_bytes),
             "selective_op": (
                 _sum(share * op.forward_s for share, op in shares),
                 _sum(share * op.launches for share, op in shares),
-                block_input + _sum((1 - share) * op.output_bytes for share, op in shares),
+                _sum((1 - share) * op.output_bytes for share, op in shares)
+                + block_input
+                - last_output,
             ),
             "full": (forward_s, launches, block_input),
         }

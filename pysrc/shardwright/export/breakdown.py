@@ -5,7 +5,7 @@ from collections import defaultdict
 import numpy as np
 
 from shardwright.burst import BurstPlan
-from shardwright.export import Plan
+from shardwright.export.loading import Plan
 from shardwright.layouts import LayoutPlan
 from shardwright.timeline import Timeline
 
