@@ -63,13 +63,18 @@ def plain_name(value: Any) -> Any:
 AnySpelling = BeforeValidator(plain_name)
 
 
+def _also(**synonyms: str) -> BeforeValidator:
+    """Accepts the names that `shard` and `memory` have for the same things."""
+    return BeforeValidator(lambda value: synonyms.get(str(name := plain_name(value)), name))
+
+
 class Recipe(Checked):
     """Choices that hold for every layout."""
 
-    precision: Annotated[Precision, AnySpelling] = "bf16"
+    precision: Annotated[Precision, _also(mixed="bf16")] = "bf16"
     attention: Annotated[Attention, AnySpelling]
     loss: Annotated[Loss, AnySpelling]
-    optimizer: Annotated[Optimizer, AnySpelling] = "adam"
+    optimizer: Annotated[Optimizer, _also(adamw="adam", momentum="sgd")] = "adam"
     gradient_precision: Annotated[GradientPrecision, AnySpelling]
     compiled: bool
     tp_overlap: bool = False
