@@ -26,7 +26,9 @@ def make():
 
 def test_a_sweep_prints_its_rows_then_reuses_them(run, tmp_path):
     (study := tmp_path / "study.toml").write_text(STUDY)
-    first = run("sweep", study, "--threads --out", tmp_path / "rows", "--csv", tmp_path / "a.csv")
+    first = run(
+        "sweep", study, "--pool threads --out", tmp_path / "rows", "--csv", tmp_path / "a.csv"
+    )
     assert "3 points: 2 feasible" in first.out and "1 × tp must divide" in first.out
     assert len((tmp_path / "a.csv").read_text().splitlines()) == 4
     again = run("sweep", study, "--json --out", tmp_path / "rows").json

@@ -2,7 +2,7 @@
 
 import io
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Annotated
 
 import typer
@@ -24,20 +24,18 @@ from shardwright.errors import InputError, ShardwrightError
 from shardwright.version import VERSION
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-app.command()(plan)
-app.command()(simulate)
-app.command()(validate)
-app.command()(calibrate)
-app.command()(burst)
-app.command()(profile)
-app.command()(shard)
-app.command()(memory)
-app.command()(export)
-app.command()(compare)
-app.command()(plot)
-app.command()(report)
-app.command()(sweep)
-app.command("list")(list_built_ins)
+
+_COMMANDS: dict[str, tuple[Callable[..., None], ...]] = {
+    "Transformers": (plan, simulate),
+    "Any model": (shard, memory, burst),
+    "Saved plans": (export, compare, plot, report),
+    "Your own measurements": (validate, calibrate, profile),
+}
+for _panel, _commands in _COMMANDS.items():
+    for _command in _commands:
+        app.command(rich_help_panel=_panel)(_command)
+app.command(rich_help_panel="More")(sweep)
+app.command("list", rich_help_panel="More")(list_built_ins)
 
 
 def _show_version(asked: bool) -> None:
@@ -53,7 +51,15 @@ def _root(
         typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
     ] = False,
 ) -> None:
-    """Find the best way to split training over GPUs, and predict step time and memory."""
+    """Find the best way to split training over GPUs, and predict step time and memory.
+
+    \b
+    Examples:
+      shardwright list
+      shardwright plan llama-3.1-70b --gpu h100 --gpus 64 --global-batch 256 \\
+        --seq-len 8192 --out plan.json
+      shardwright export plan.json --to megatron
+    """
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -11,14 +11,14 @@ from shardwright.export import compare_plans
 
 
 def compare(
-    a: Annotated[Path, Argument(help="A plan saved with --out, by any planner.")],
+    a: options.SavedPlan,
     b: Annotated[Path, Argument(help="Another. Differences are B minus A.")],
     as_json: options.Json = False,
 ) -> None:
     """Say where two saved plans' time and memory differ.
 
+    \b
     Examples:
-
-    shardwright compare plan.json edited.json
+      shardwright compare plan.json edited.json
     """
     show(compare_plans(a, b), as_json=as_json)

@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 from typing import Annotated, Any, TypeAlias
 
-from typer import Argument, Option
+from typer import Option
 
 from shardwright.cli import options
 from shardwright.cli.output import Result, print_json, show
@@ -64,7 +64,7 @@ class Exporting:
 
 
 def export(
-    plan: Annotated[Path, Argument(help="A plan saved with --out, by any planner.")],
+    plan: options.SavedPlan,
     to: Annotated[str, Option(metavar="TARGET", help=_TARGETS)],
     out: Annotated[Path | None, Option(help="Write to this file, not to stdout.")] = None,
     as_json: options.Json = False,
@@ -73,11 +73,10 @@ def export(
 
     Notes on what was assumed go to stderr.
 
+    \b
     Examples:
-
-    shardwright export plan.json --to megatron --out launch.sh
-
-    shardwright export plan.json --to perfetto --out trace.json
+      shardwright export plan.json --to megatron --out launch.sh
+      shardwright export plan.json --to perfetto --out trace.json
     """
     described = Exporting(to, out, plan_file=plan).write(plan, as_json=as_json)
     if as_json:

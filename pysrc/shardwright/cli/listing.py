@@ -28,8 +28,9 @@ class _Names(Displayed):
 def list_built_ins(as_json: options.Json = False) -> None:
     """Show the built-in models, layer graphs, GPUs and frameworks.
 
-    Example:
-
-    shardwright list --json
+    \b
+    Examples:
+      shardwright list
+      shardwright list --json
     """
     show(_Names(), as_json=as_json)

@@ -5,9 +5,10 @@ from typing import Annotated
 
 from typer import Argument, Context, Option
 
-from shardwright.cli import options, training_options
+from shardwright.cli import graph_options, options
+from shardwright.cli.given import typed_flags
+from shardwright.cli.options import TRAINING
 from shardwright.cli.output import show
-from shardwright.cli.training_options import TRAINING
 from shardwright.pytorch.sources import resolve_graph
 from shardwright.sharding import memory_timeline
 from shardwright.sharding.memory import counts_in_half
@@ -16,15 +17,13 @@ from shardwright.sharding.messages import ModeName
 
 def memory(
     context: Context,
-    graph: Annotated[
-        str, Argument(help="A built-in graph, a JSON file, or package.module:factory.")
-    ],
+    graph: Annotated[str, Argument(help=graph_options.GRAPH_HELP)],
     batch: Annotated[int, Option(help="Samples on each GPU.")],
-    input_shape: training_options.InputShape = None,
-    precision: training_options.Precision = "fp32",
-    optimizer: training_options.Optimizer = "adam",
-    fused_optimizer: training_options.FusedOptimizer = False,
-    keep_gradients: training_options.KeepGradients = False,
+    input_shape: graph_options.InputShape = None,
+    precision: graph_options.Precision = "fp32",
+    optimizer: graph_options.Optimizer = "adam",
+    fused_optimizer: graph_options.FusedOptimizer = False,
+    keep_gradients: graph_options.KeepGradients = False,
     gpus: options.Gpus = 1,
     mode: Annotated[
         ModeName,
@@ -37,7 +36,7 @@ def memory(
     recompute: Annotated[
         bool, Option("--recompute", help="Checkpoint every block.", rich_help_panel=TRAINING)
     ] = False,
-    wrap: training_options.Wrap = None,
+    wrap: graph_options.Wrap = None,
     resident_mib: Annotated[
         float, Option(help="Whatever else stays on the GPU.", rich_help_panel=TRAINING)
     ] = 0,
@@ -54,23 +53,13 @@ def memory(
 
     \b
     Examples:
-      shardwright memory resnet101 --batch 16 --input 3x80x80 --out memory.csv
-      shardwright memory vit_b --batch 64 --precision mixed --gpus 8 --mode regather
+      shardwright memory resnet101 --batch 16 --input 3x80x80 --out steps.csv
+      shardwright memory vit_b --batch 64 --gpus 8 --mode regather
+      shardwright memory my_models:build --batch 8 --input 4096 --recompute
     """
-    timeline = memory_timeline(
-        resolve_graph(graph, input_shape=input_shape, half=counts_in_half(**context.params)),
-        batch=batch,
-        precision=precision,
-        optimizer=optimizer,
-        keep_gradients=keep_gradients,
-        fused_optimizer=fused_optimizer,
-        gpus=gpus,
-        mode=mode,
-        recompute=recompute,
-        wrap=wrap or (),
-        resident_mib=resident_mib,
-        trace=trace,
-    )
+    flags = typed_flags(context, "graph", "input_shape", "out", "as_json")
+    layers = resolve_graph(graph, input_shape=input_shape, half=counts_in_half(**flags))
+    timeline = memory_timeline(layers, **flags)
     if out is not None:
         timeline.write_csv(out)
     show(timeline, as_json=as_json)

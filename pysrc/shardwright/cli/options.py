@@ -3,10 +3,12 @@
 from pathlib import Path
 from typing import Annotated, TypeAlias
 
-from typer import Option
+from typer import Argument, Option
 
 CLUSTER = "Cluster"
 OUTPUT = "Output"
+SEARCH = "Search"
+TRAINING = "Training"
 
 GPU = Option(help="A built-in GPU (a100, h100, b200, ...) or a TOML file.", rich_help_panel=CLUSTER)
 GPUS = Option(help="How many GPUs.", rich_help_panel=CLUSTER)
@@ -31,7 +33,12 @@ CalibrationFile: TypeAlias = Annotated[
     Option("--calibration", help="A file from `shardwright calibrate`.", rich_help_panel=CLUSTER),
 ]
 
-GlobalBatch: TypeAlias = Annotated[int, Option(help="Samples in one optimizer step.")]
+GLOBAL_BATCH = Option(help="Samples, or sequences, in one optimizer step over all GPUs.")
+SEQ_LEN = Option(help="Tokens in a transformer's sequence.")
+
+SavedPlan: TypeAlias = Annotated[
+    Path, Argument(help="A plan saved with --out by plan, simulate, burst or shard.")
+]
 
 Json: TypeAlias = Annotated[
     bool, Option("--json", help="Print one JSON value and nothing else.", rich_help_panel=OUTPUT)

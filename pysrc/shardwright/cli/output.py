@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol
 
 from rich.console import Console
@@ -13,6 +14,12 @@ class Result(Protocol):
     def to_dict(self) -> dict[str, Any]: ...
 
     def sections(self) -> Sequence[Section]: ...
+
+
+def waiting(message: str) -> AbstractContextManager[object]:
+    """A spinner on stderr, in a terminal only, which leaves nothing behind."""
+    console = Console(stderr=True)
+    return console.status(message) if console.is_terminal else nullcontext()
 
 
 def print_json(value: object) -> None:

@@ -2,21 +2,25 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, TypeAlias
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from shardwright import layouts
 from shardwright.cli import options
 from shardwright.cli.export import Exporting, ExportOut, ExportTo
+from shardwright.cli.given import priced_by
+from shardwright.cli.options import SEARCH
 from shardwright.cli.values import parse_pins, parse_values
-from shardwright.cli.workload import MODEL_HELP, with_workload_options
+from shardwright.cli.workload import AXIS_HELP, MODEL_HELP, with_workload_options
+from shardwright.errors import InputError
 from shardwright.files.display import Displayed, Section
 
 LIMITS = "Limit an axis to a value, a list (1,2,4) or a range (2-8)"
-SEARCH = "Search"
 
-Limit: TypeAlias = Annotated[str | None, Option(rich_help_panel=LIMITS, metavar="VALUES")]
+
+def _limit(axis: str) -> Any:
+    return Option(help=AXIS_HELP[axis], rich_help_panel=LIMITS, metavar="VALUES")
 
 
 @dataclass(frozen=True)
@@ -38,7 +42,7 @@ def plan(
     gpu: options.Gpu,
     gpus: options.Gpus,
     global_batch: Annotated[str, Option(help="Sequences in a step, or a range such as 240-272.")],
-    seq_len: Annotated[int, Option(help="Tokens in a sequence.")],
+    seq_len: Annotated[int, options.SEQ_LEN],
     top: Annotated[int, Option(help="How many layouts to rank.", rich_help_panel=SEARCH)] = 10,
     exhaustive: Annotated[
         bool, Option("--exhaustive", help="Time every layout that fits.", rich_help_panel=SEARCH)
@@ -55,20 +59,22 @@ def plan(
             help="Say why layouts like tp=4,pp=2 lost or were left out.", rich_help_panel=SEARCH
         ),
     ] = None,
-    dp: Limit = None,
-    tp: Limit = None,
-    pp: Limit = None,
-    cp: Limit = None,
-    ep: Limit = None,
-    micro_batch: Limit = None,
-    schedule: Limit = None,
-    virtual_stages: Limit = None,
-    zero_stage: Limit = None,
-    recompute: Limit = None,
-    expert_tp: Limit = None,
-    cp_mode: Limit = None,
-    shard_group: Limit = None,
-    sequence_parallel: Annotated[bool | None, Option(rich_help_panel=LIMITS)] = None,
+    dp: Annotated[str | None, _limit("dp")] = None,
+    tp: Annotated[str | None, _limit("tp")] = None,
+    pp: Annotated[str | None, _limit("pp")] = None,
+    cp: Annotated[str | None, _limit("cp")] = None,
+    ep: Annotated[str | None, _limit("ep")] = None,
+    micro_batch: Annotated[str | None, _limit("micro_batch")] = None,
+    schedule: Annotated[str | None, _limit("schedule")] = None,
+    virtual_stages: Annotated[str | None, _limit("virtual_stages")] = None,
+    zero_stage: Annotated[str | None, _limit("zero_stage")] = None,
+    recompute: Annotated[str | None, _limit("recompute")] = None,
+    expert_tp: Annotated[str | None, _limit("expert_tp")] = None,
+    cp_mode: Annotated[str | None, _limit("cp_mode")] = None,
+    shard_group: Annotated[str | None, _limit("shard_group")] = None,
+    sequence_parallel: Annotated[
+        bool | None, Option(help=AXIS_HELP["sequence_parallel"], rich_help_panel=LIMITS)
+    ] = None,
     out: options.Out = None,
     export: ExportTo = None,
     export_out: ExportOut = None,
@@ -79,9 +85,15 @@ def plan(
 
     \b
     Examples:
-      shardwright plan llama-3.1-70b --gpu h100 --gpus 64 --global-batch 256 --seq-len 8192
-      shardwright plan mixtral-8x7b --gpu b200 --gpus 96 --global-batch 480-576 --seq-len 4096
+      shardwright plan llama-3.1-70b --gpu h100 --gpus 96 --global-batch 384 \\
+        --seq-len 8192 --out plan.json --export megatron --export-out launch.sh
+      shardwright plan mixtral-8x7b --gpu b200 --gpus 96 --seq-len 4096 \\
+        --global-batch 480-576 --tp 1,2 --tokens 2e12
+
+    To compare numbers of GPUs, see `shardwright sweep --help`.
     """
+    if owner := priced_by(model):
+        raise InputError(f"{model} is a saved plan, not a model; use `shardwright {owner}` on it.")
     exporting = Exporting(export, export_out, plan_file=out)
     if workload["framework"] is None and workload["calibration"] is None:
         workload["framework"] = exporting.framework

@@ -3,14 +3,15 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Option
 
 from shardwright import report
+from shardwright.cli import options
 from shardwright.report.pictures import DEFAULT_DPI, MAX_DPI, picture_format
 
 
 def plot(
-    plan: Annotated[Path, Argument(help="A plan saved by plan, simulate, burst or shard.")],
+    plan: options.SavedPlan,
     out: Annotated[Path, Option(help="The file to write: .png, .svg or .pdf.")],
     picture: Annotated[report.Picture, Option(help="What to draw.")] = "timeline",
     rank: Annotated[

@@ -9,7 +9,8 @@ from typing import Annotated, Any
 from rich.console import Console
 from typer import Argument, Option
 
-from shardwright.cli import options
+from shardwright.cli import graph_options, options
+from shardwright.cli.graph_options import EVERY_COUNT_HELP, GRAPH_HELP, SPLITS_HELP
 from shardwright.cli.output import show
 from shardwright.errors import InputError
 from shardwright.files.display import Displayed, Section, format_seconds
@@ -24,23 +25,16 @@ MEASURING = "Measuring"
 
 def profile(
     out: Annotated[Path, Option(help="The layer profile (JSON) or calibration (TOML) to write.")],
-    graph: Annotated[
-        str | None, Argument(help="A built-in graph, a saved graph or package.module:factory.")
-    ] = None,
+    graph: Annotated[str | None, Argument(help=GRAPH_HELP)] = None,
     gpus: Annotated[int, Option(help="How many GPUs.", rich_help_panel=LAYERS)] = 8,
     global_batch: Annotated[
         int, Option(help="Samples in one optimizer step.", rich_help_panel=LAYERS)
     ] = 32,
-    splits: Annotated[
-        str, Option(help="Any of sample, spatial and filter, with commas.", rich_help_panel=LAYERS)
-    ] = "sample",
+    splits: Annotated[str, Option(help=SPLITS_HELP, rich_help_panel=LAYERS)] = "sample",
     every_count: Annotated[
-        bool, Option("--every-count", help="Every number of GPUs.", rich_help_panel=LAYERS)
+        bool, Option("--every-count", help=EVERY_COUNT_HELP, rich_help_panel=LAYERS)
     ] = False,
-    input_shape: Annotated[
-        str | None,
-        Option("--input", help="One sample's shape, such as 3x224x224.", rich_help_panel=LAYERS),
-    ] = None,
+    input_shape: graph_options.InputShape = None,
     block: Annotated[
         str | None, Option(help="The transformer: a MODEL, as for plan.", rich_help_panel=BLOCK)
     ] = None,
@@ -69,9 +63,7 @@ def profile(
         str | None,
         Option(help="cpu, cuda or cuda:N. A GPU if there is one.", rich_help_panel=MEASURING),
     ] = None,
-    precision: Annotated[
-        str, Option(help="mixed (autocast) or fp32.", rich_help_panel=MEASURING)
-    ] = "mixed",
+    precision: graph_options.Precision = "mixed",
     warmup: Annotated[int, Option(help="Runs before timing.", rich_help_panel=MEASURING)] = 3,
     repeats: Annotated[
         int, Option(help="Timed runs; the median counts.", rich_help_panel=MEASURING)
@@ -94,10 +86,11 @@ def profile(
 
     \b
     Examples:
-      shardwright profile resnet50 --gpus 8 --global-batch 32 --out resnet50.json
-      shardwright profile my_package.models:build --input 3x224x224 --out mine.json
+      shardwright profile resnet50 --gpus 8 --global-batch 32 --out times.json
+      shardwright profile my_models:build --input 3x224x224 --out mine.json
       shardwright profile --block llama-3.1-8b --seq-len 8192 --out ops.toml
-      torchrun --nproc-per-node 8 -m shardwright profile --collectives --out links.toml
+      torchrun --nproc-per-node 8 -m shardwright profile --collectives \\
+        --gpu h100 --out links.toml
     """
     if (graph is not None) + (block is not None) + collectives != 1:
         raise InputError("give one thing to time: a GRAPH, --block MODEL or --collectives.")

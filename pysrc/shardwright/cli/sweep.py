@@ -2,7 +2,7 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from rich.console import Console
 from typer import Argument, Option
@@ -28,10 +28,10 @@ def sweep(
         int | None,
         Option(help="How many run at once.", show_default="all cores", rich_help_panel=WORKERS),
     ] = None,
-    processes: Annotated[
-        bool,
-        Option("--processes/--threads", help="What local workers are.", rich_help_panel=WORKERS),
-    ] = True,
+    pool: Annotated[
+        Literal["processes", "threads"],
+        Option(help="What local workers are.", rich_help_panel=WORKERS),
+    ] = "processes",
     scheduler: Annotated[
         str | None,
         Option(metavar="ADDRESS", help="Run on this Dask scheduler.", rich_help_panel=WORKERS),
@@ -48,6 +48,15 @@ def sweep(
       shardwright sweep study.toml --out rows
       shardwright sweep study.toml --out rows --csv rows.csv --workers 4
       shardwright sweep study.toml --out rows --scheduler tcp://HOST:8786
+
+    \b
+    A study.toml that gives the days to train for each number of GPUs:
+      inputs.model = "mixtral-8x7b"
+      inputs.gpu = "h100"
+      inputs.global_batch = 1024
+      inputs.seq_len = 4096
+      inputs.tokens = 2e12
+      grid.gpus = [64, 128, 256, 512]
     """
     from rich.progress import MofNCompleteColumn, Progress
 
@@ -61,7 +70,7 @@ def sweep(
                 study,
                 out=out,
                 workers=workers,
-                processes=processes,
+                processes=pool == "processes",
                 scheduler=scheduler,
                 allow_code=allow_code,
                 progress=lambda done, total: bar.update(task, completed=done, total=total),

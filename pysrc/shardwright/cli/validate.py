@@ -30,8 +30,9 @@ def validate(
     """Predict a table of runs, and compare with what was measured.
 
     \b
-    Example:
+    Examples:
       shardwright validate runs.csv --out rows.csv
+      shardwright validate runs.csv --calibration mine.toml
     """
     found = validation.validate(runs, calibration=calibration, gpu=gpu, framework=framework)
     if out is not None:
@@ -55,7 +56,7 @@ def calibrate(
     \b
     Examples:
       shardwright calibrate runs.csv --out mine.toml
-      shardwright calibrate --nccl-tests all_reduce.txt --gpu h100 --out mine.toml
+      shardwright calibrate --nccl-tests nccl.txt --gpu h100 --out mine.toml
     """
     found = calibrating.calibrate(
         runs, nccl_tests=nccl_tests or (), gpu=gpu, framework=framework, calibration=calibration

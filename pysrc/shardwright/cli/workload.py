@@ -8,12 +8,32 @@ from typing import Annotated, Any
 from typer import Option
 
 from shardwright.cli import options
+from shardwright.cli.options import TRAINING
 
-TRAINING = "Training"
 BUDGET = "Days and cost"
 LAYOUT = "Layout"
 
-MODEL_HELP = "A built-in name, a config.json or its folder, a TOML file, or a Hugging Face id."
+MODEL_HELP = (
+    "A name from `shardwright list`, a config.json or its folder, a TOML file, or a Hugging Face "
+    "id."
+)
+
+AXIS_HELP = {
+    "dp": "Data-parallel degree.",
+    "tp": "Tensor-parallel degree.",
+    "pp": "Pipeline-parallel degree.",
+    "cp": "Context-parallel degree.",
+    "ep": "Expert-parallel degree.",
+    "micro_batch": "Sequences in one pass.",
+    "schedule": "1f1b, gpipe, interleaved, looped_bfs, zb1p, interleaved_zb, zbv or dualpipev.",
+    "virtual_stages": "Chunks of the model on each rank.",
+    "zero_stage": "0 to 3.",
+    "shard_group": "Shard over groups of this many ranks.",
+    "recompute": "none, selective, selective_op or full.",
+    "expert_tp": "Tensor-parallel degree within an expert.",
+    "cp_mode": "ring or all_to_all.",
+    "sequence_parallel": "Whether tp also splits the norms.",
+}
 
 
 def _text(help: str) -> Any:
@@ -36,10 +56,10 @@ _SHARED = {
     "calibration": options.CalibrationFile,
     "headroom": _number("Share of memory that a plan keeps free; 0.05 if unset.", options.CLUSTER),
     "framework": _text("megatron if unset. `shardwright list` shows the others; or a TOML file."),
-    "precision": _text("Of the linear layers: bf16, fp16, fp8 or fp4."),
+    "precision": _text("Of the linear layers: bf16 if unset, fp16, fp8 or fp4."),
     "attention": _text("flash or unfused."),
     "loss": _text("plain, fused or chunked."),
-    "optimizer": _text("adam, adam_bf16, adam_8bit, muon, sgd or adafactor."),
+    "optimizer": _text("adam, adam_bf16, adam_8bit, muon, sgd (with momentum) or adafactor."),
     "gradient_precision": _text("fp32 or bf16."),
     "compiled": _switch("--compiled/--eager", "Whether element-wise kernels are fused."),
     "tp_overlap": _switch("--tp-overlap/--no-tp-overlap", "Hide tensor traffic behind products."),

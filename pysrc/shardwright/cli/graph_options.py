@@ -1,21 +1,32 @@
-"""Options that `memory` and `shard` share."""
+"""Options that the commands on layer graphs share."""
 
 from typing import Annotated, TypeAlias
 
 from typer import Option
 
-from shardwright.models.graph import Precision as PrecisionName
+from shardwright.cli.options import TRAINING
 from shardwright.sharding.training import Optimizer as OptimizerName
 
-TRAINING = "Training"
+GRAPH_HELP = "A built-in graph (vgg16, resnet50, ...), a JSON file, or package.module:factory."
+SPLITS_HELP = "Any of sample, spatial and filter, with commas."
+EVERY_COUNT_HELP = "Try every number of GPUs."
+
+
+def _precision(name: str | None) -> str | None:
+    """What `plan` calls bf16 has fp32 master weights too."""
+    return name and {"bf16": "mixed"}.get(name.lower(), name.lower())
+
+
+PRECISION = Option(
+    help="fp32, or mixed (also bf16): 16-bit compute from fp32 weights.",
+    callback=_precision,
+    rich_help_panel=TRAINING,
+)
 
 InputShape: TypeAlias = Annotated[
     str | None, Option("--input", help="One sample's shape, such as 3x224x224.")
 ]
-Precision: TypeAlias = Annotated[
-    PrecisionName,
-    Option(help="mixed computes in 16 bits, from fp32 weights.", rich_help_panel=TRAINING),
-]
+Precision: TypeAlias = Annotated[str, PRECISION]
 Optimizer: TypeAlias = Annotated[
     OptimizerName, Option(help="momentum is SGD with momentum.", rich_help_panel=TRAINING)
 ]
