@@ -73,3 +73,33 @@ def test_missing_flags_are_named_together(run, command, missing):
     refused = run(command)
     assert refused.code == 2
     assert f"missing {missing}" in refused.err
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        f"plan config.json {JOB} --out",
+        f"plan . {JOB} --export megatron --export-out",
+        f"simulate config.json {JOB} --out",
+        "shard config.json --gpus 8 --global-batch 8 --seq-len 512 --out",
+        "burst config.json --gpus 8 --global-batch 8 --out",
+        "memory vgg16 --batch 1 --trace config.json --out",
+        "validate config.json --out",
+        "calibrate --nccl-tests config.json --out",
+        "report config.json --out",
+    ],
+)
+def test_no_output_replaces_an_input(run, tmp_path, monkeypatch, command):
+    monkeypatch.chdir(tmp_path)
+    (config := tmp_path / "config.json").write_text('{"model_type": "gpt2"}')
+    refused = run(command, config)
+    assert refused.code == 2
+    assert "would replace an input" in refused.err
+    assert config.read_text() == '{"model_type": "gpt2"}'
+
+
+def test_a_saved_plan_can_be_updated_in_place(run, tmp_path):
+    plan = tmp_path / "plan.json"
+    run("simulate gpt2", JOB, "--out", plan)
+    run("simulate", plan, "--tp 2 --out", plan)
+    assert run("simulate", plan, "--json").json["layout"]["tp"] == 2

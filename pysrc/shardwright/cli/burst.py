@@ -9,7 +9,7 @@ from typer import Argument, Context, Option
 from shardwright.burst import BurstPlan, FrontierPoint, load_burst_plan, plan_burst
 from shardwright.burst.problem import DEFAULT_GPU
 from shardwright.cli import graph_options, options
-from shardwright.cli.given import is_saved_plan, require, typed_flags
+from shardwright.cli.given import is_saved_plan, protect, require, typed_flags
 from shardwright.cli.graph_options import EVERY_COUNT_HELP, GRAPH_HELP, SPLITS_HELP
 from shardwright.cli.options import CLUSTER, OUTPUT, SEARCH
 from shardwright.cli.output import show, waiting
@@ -71,6 +71,7 @@ def burst(
       shardwright burst plan.json --gpu h100
     """
     flags = typed_flags(context, "graph", "input_shape", "frontier", "out", "as_json")
+    protect(out, gpu, calibration)
     if is_saved_plan(graph, "burst"):
         if input_shape is not None or flags.keys() & {"baseline", "seed"}:
             raise InputError(
@@ -80,6 +81,7 @@ def burst(
         with waiting(_WAITING):
             plan = load_burst_plan(graph, **flags)
     else:
+        protect(out, graph)
         require(flags, "gpus", "global_batch")
         layers = resolve_graph(graph, input_shape=input_shape)
         with waiting(_WAITING):

@@ -1,13 +1,14 @@
-"""What a command was given: a saved plan or a model, and the flags that were typed."""
+"""What a command was given: its input files, and the flags that were typed."""
 
 import os
+from pathlib import Path
 from typing import Any
 
 from typer import Context
 
 from shardwright.burst import BURST_KIND
 from shardwright.errors import InputError
-from shardwright.files.text import read_json
+from shardwright.files.text import PathLike, read_json
 from shardwright.layouts import KIND as LAYOUT_KIND
 from shardwright.sharding import SHARDING_KIND
 
@@ -27,6 +28,16 @@ def priced_by(source: str) -> str | None:
     is_json = os.path.isfile(source) and not source.lower().endswith(".toml")
     document = read_json(source) if is_json else None
     return _PRICED_BY.get(str(document.get("kind"))) if isinstance(document, dict) else None
+
+
+def protect(out: Path | None, *inputs: PathLike | None) -> None:
+    """Refuses to write over a file that the command reads. A folder stands for its config.json."""
+    if out is None or not os.path.isfile(out):
+        return
+    for source in filter(None, inputs):
+        path = Path(source, "config.json") if os.path.isdir(source) else Path(source)
+        if os.path.isfile(path) and path.samefile(out):
+            raise InputError(f"writing {out} would replace an input. Name another file.")
 
 
 def typed_flags(context: Context, *left_out: str) -> dict[str, Any]:

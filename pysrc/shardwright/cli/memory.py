@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument, Context, Option
 
 from shardwright.cli import graph_options, options
-from shardwright.cli.given import typed_flags
+from shardwright.cli.given import protect, typed_flags
 from shardwright.cli.options import TRAINING
 from shardwright.cli.output import show
 from shardwright.pytorch.sources import resolve_graph
@@ -57,6 +57,7 @@ def memory(
       shardwright memory vit_b --batch 64 --gpus 8 --mode regather
       shardwright memory my_models:build --batch 8 --input 4096 --recompute
     """
+    protect(out, graph, trace)
     flags = typed_flags(context, "graph", "input_shape", "out", "as_json")
     layers = resolve_graph(graph, input_shape=input_shape, half=counts_in_half(**flags))
     timeline = memory_timeline(layers, **flags)

@@ -9,7 +9,7 @@ from typer import Argument, Option
 from shardwright import layouts
 from shardwright.cli import options
 from shardwright.cli.export import Exporting, ExportOut, ExportTo
-from shardwright.cli.given import priced_by
+from shardwright.cli.given import priced_by, protect
 from shardwright.cli.options import SEARCH
 from shardwright.cli.values import parse_pins, parse_values
 from shardwright.cli.workload import AXIS_HELP, MODEL_HELP, with_workload_options
@@ -94,6 +94,8 @@ def plan(
     """
     if owner := priced_by(model):
         raise InputError(f"{model} is a saved plan, not a model; use `shardwright {owner}` on it.")
+    for written in (out, export_out):
+        protect(written, model, gpu, workload["calibration"], workload["framework"])
     exporting = Exporting(export, export_out, plan_file=out)
     if workload["framework"] is None and workload["calibration"] is None:
         workload["framework"] = exporting.framework

@@ -10,6 +10,7 @@ from rich.console import Console
 from typer import Argument, Option
 
 from shardwright.cli import graph_options, options
+from shardwright.cli.given import protect
 from shardwright.cli.graph_options import EVERY_COUNT_HELP, GRAPH_HELP, SPLITS_HELP
 from shardwright.cli.output import show
 from shardwright.errors import InputError
@@ -96,6 +97,7 @@ def profile(
         raise InputError("give one thing to time: a GRAPH, --block MODEL or --collectives.")
     if out.is_dir() or not out.parent.is_dir():
         raise InputError(f"cannot write {out}: give a file name in a folder that exists.")
+    protect(out, block, gpu)
     measuring: dict[str, Any] = {
         "device": device,
         "precision": precision,

@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Option
 
 from shardwright.cli import options
+from shardwright.cli.given import protect
 from shardwright.report import write_report
 
 
@@ -19,4 +20,5 @@ def report(
     Examples:
       shardwright report plan.json --out plan.html
     """
+    protect(out, plan)
     write_report(plan, out)

@@ -5,7 +5,7 @@ from typing import Annotated
 from typer import Argument, Context, Option
 
 from shardwright.cli import graph_options, options
-from shardwright.cli.given import is_saved_plan, require, typed_flags
+from shardwright.cli.given import is_saved_plan, protect, require, typed_flags
 from shardwright.cli.options import SEARCH
 from shardwright.cli.output import show
 from shardwright.errors import InputError
@@ -69,11 +69,13 @@ def shard(
     To run a plan, call shardwright.apply_sharding(model, "plan.json") under torchrun.
     """
     flags = typed_flags(context, "model", "input_shape", "out", "as_json")
+    protect(out, gpu, calibration)
     if is_saved_plan(model, "shard"):
         if input_shape is not None:
             raise InputError(f"{model} is a saved plan, which fixes its graph; leave out --input.")
         plan = load_sharding_plan(model, **flags)
     else:
+        protect(out, model)
         require(flags, "gpus", "global_batch")
         plan = taking_factories(plan_sharding, plans_in_half)(
             model, input_shape=input_shape, **flags

@@ -8,6 +8,7 @@ from typer import Argument, Option
 from shardwright import layouts
 from shardwright.cli import options
 from shardwright.cli.export import Exporting, ExportOut, ExportTo
+from shardwright.cli.given import priced_by, protect
 from shardwright.cli.values import parse_values
 from shardwright.cli.workload import AXIS_HELP, LAYOUT, MODEL_HELP, with_workload_options
 
@@ -60,6 +61,9 @@ def simulate(
       shardwright simulate plan.json --schedule auto
     """
     exporting = Exporting(export, export_out, plan_file=out or Path(model))
+    read = (gpu, schedule, workload["calibration"], workload["framework"])
+    protect(out, None if priced_by(model) else model, *read)
+    protect(export_out, model, *read)
     split: Any = parse_values("--layers-per-stage", layers_per_stage)
     plan = layouts.simulate(
         model,

@@ -8,6 +8,7 @@ from rich.console import Console
 from typer import Argument, Option
 
 from shardwright.cli import options
+from shardwright.cli.given import protect
 from shardwright.cli.options import OUTPUT
 from shardwright.cli.output import show
 from shardwright.sweeps import run_sweep
@@ -60,6 +61,7 @@ def sweep(
     """
     from rich.progress import MofNCompleteColumn, Progress
 
+    protect(csv, study)
     console = Console(stderr=True)
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     bar = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)

@@ -7,6 +7,7 @@ from typer import Argument, Option
 
 from shardwright.calibration import calibrating, validation
 from shardwright.cli import options
+from shardwright.cli.given import protect
 from shardwright.cli.output import show
 
 AllOnGpu: TypeAlias = Annotated[
@@ -34,6 +35,7 @@ def validate(
       shardwright validate runs.csv --out rows.csv
       shardwright validate runs.csv --calibration mine.toml
     """
+    protect(out, runs, calibration, gpu, framework)
     found = validation.validate(runs, calibration=calibration, gpu=gpu, framework=framework)
     if out is not None:
         found.save(out)
@@ -58,6 +60,7 @@ def calibrate(
       shardwright calibrate runs.csv --out mine.toml
       shardwright calibrate --nccl-tests nccl.txt --gpu h100 --out mine.toml
     """
+    protect(out, runs, gpu, framework, *nccl_tests or ())
     found = calibrating.calibrate(
         runs, nccl_tests=nccl_tests or (), gpu=gpu, framework=framework, calibration=calibration
     )
