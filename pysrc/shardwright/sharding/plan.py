@@ -100,7 +100,8 @@ class ShardingPlan(Displayed):
         job, settings = self.job, self.job.settings
         title = (
             f"{job.model.name} on {settings.gpus} × {job.hardware.name}, global batch "
-            f"{settings.global_batch}, under {format_bytes(self.cap_bytes)}"
+            f"{settings.global_batch}, {settings.precision}, {settings.optimizer}, "
+            f"under {format_bytes(self.cap_bytes)}"
         )
         summary = Section(title=title, lines=self._verdict())
         notes = [Section(lines=self.notes)] if self.notes else []
