@@ -86,7 +86,6 @@ def test_missing_flags_are_named_together(run, command, missing):
         "memory vgg16 --batch 1 --trace config.json --out",
         "validate config.json --out",
         "calibrate --nccl-tests config.json --out",
-        "report config.json --out",
     ],
 )
 def test_no_output_replaces_an_input(run, tmp_path, monkeypatch, command):

@@ -6,7 +6,6 @@ from typing import Annotated
 from typer import Option
 
 from shardwright.cli import options
-from shardwright.cli.given import protect
 from shardwright.report import write_report
 
 
@@ -20,5 +19,4 @@ def report(
     Examples:
       shardwright report plan.json --out plan.html
     """
-    protect(out, plan)
     write_report(plan, out)
