@@ -94,7 +94,7 @@ def _in_order(rows: Sequence[_Row]) -> list[_Row]:
         if by_id.setdefault(row.id, row) is not row:
             raise InputError(f"{row.label} repeats an id; give each layer its own.")
     for row in rows:
-        if missing := set(row.inputs) - by_id.keys():
+        if missing := set(row.inputs).difference(by_id):
             raise InputError(f"{row.label} reads layer {min(missing)}, which is not in the file.")
     sorter = TopologicalSorter({row.id: row.inputs for row in rows})
     try:
