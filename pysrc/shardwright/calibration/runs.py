@@ -19,7 +19,6 @@ from shardwright.layouts.workload import Workload, make_workload
 from shardwright.models.transformer import Transformer
 
 REQUIRED_COLUMNS = ("layers", "hidden", "heads", "vocab", "seq_len", "gpu", "gpus")
-MAX_RUNS = 100_000
 
 _NO_VALUE = {"", "-", "na", "n/a", "#n/a", "nan", "null"}
 _TEXT_COLUMNS = {"framework", "model", "gpu", "attention", "precision", "status", "schedule"}
@@ -109,8 +108,8 @@ def read_runs(
 ) -> Runs:
     """`framework` and `gpu` replace what the rows say."""
     table = read_table(path, REQUIRED_COLUMNS)
-    if not 1 <= len(table.rows) <= MAX_RUNS:
-        raise InputError(f"{path} has {len(table.rows):,} runs; give from 1 to {MAX_RUNS:,}.")
+    if not table.rows:
+        raise InputError(f"{path} has 0 runs; give one in each row below the header.")
     reader = _Reader(table, calibration, framework, None if gpu is None else load_hardware(gpu))
     runs: list[Run | str] = []
     for row in table.rows:

@@ -10,6 +10,7 @@ import typer
 from shardwright.cli.burst import burst
 from shardwright.cli.compare import compare
 from shardwright.cli.export import export
+from shardwright.cli.interrupts import prompt_ctrl_c
 from shardwright.cli.listing import list_built_ins
 from shardwright.cli.memory import memory
 from shardwright.cli.plan import plan
@@ -66,7 +67,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # not every terminal has × and µ
     try:
-        app(args=arguments, prog_name="shardwright")
+        with prompt_ctrl_c():
+            app(args=arguments, prog_name="shardwright")
     except InputError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2)

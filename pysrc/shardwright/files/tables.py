@@ -12,6 +12,8 @@ from itertools import islice
 from shardwright.errors import InputError
 from shardwright.files.text import PathLike, read_text, write_text
 
+MAX_TABLE_ROWS = 100_000
+
 _SEPARATORS = ",;\t|"
 _MOST_TITLE_ROWS = 50
 _GROUPED_DIGITS = re.compile(r"[+-]?[1-9]\d{0,2}([,. '\u00a0\u202f])\d{3}(\1\d{3})*")
@@ -65,15 +67,15 @@ def read_table(path: PathLike, required: Collection[str]) -> Table:
     try:
         separator, skipped, columns = _find_header(text, required, path)
         reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
-        body = [
-            (reader.line_num, [cell.strip() for cell in cells])
-            for cells in islice(reader, skipped + 1, None)
-            if any(cell.strip() for cell in cells)
-        ]
+        filled = (cells for cells in islice(reader, skipped + 1, None) if "".join(cells).strip())
+        body = [(reader.line_num, cells) for cells in islice(filled, MAX_TABLE_ROWS + 1)]
     except csv.Error as error:
         raise InputError(f"{path} is not valid CSV: {error}. Check its quotes.") from error
+    if len(body) > MAX_TABLE_ROWS:
+        raise InputError(f"{path} has over {MAX_TABLE_ROWS:,} rows, which is the limit. Split it.")
 
     for line, cells in body:
+        cells[:] = map(str.strip, cells)
         if any(cells[len(columns) :]):
             raise InputError(
                 f"{path}, line {line}: {len(cells)} cells under {len(columns)} columns. "
