@@ -120,7 +120,7 @@ def factory():
 def test_a_study_runs_no_code_unasked(run, factory, planner, key):
     inputs = f'{key} = "{factory}"\ngpus = 2\nglobal_batch = 2\n'
     Path("study.toml").write_text(f'planner = "{planner}"\n[inputs]\n{inputs}')
-    assert "--allow-code" in run("sweep study.toml --out rows --threads").err
+    assert "--allow-code" in run("sweep study.toml --out rows").err
 
 
 def with_each_entry(value, text, depth=2):
