@@ -19,7 +19,7 @@ Rows = list[dict[str, Any]]
 
 
 def deadline(figure: Figure, rows: Rows) -> None:
-    figure.suptitle(f"Llama 3.1 70B on two trillion tokens, within {DEADLINE_DAYS} days")
+    figure.suptitle(f"Mixtral 8x22B on four trillion tokens, within {DEADLINE_DAYS} days")
     time, price = figure.subplots(1, 2)
     for gpu, own in grouped(rows, "gpu").items():
         days, millions = column(own, "days"), [row["cost"] / 1e6 for row in own]

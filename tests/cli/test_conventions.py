@@ -44,7 +44,6 @@ def test_a_flag_is_a_switch_everywhere_or_nowhere():
     [
         (f"simulate gpt2 {JOB}", "--precision bf16", "--precision mixed"),
         (f"simulate gpt2 {JOB}", "--optimizer adam", "--optimizer AdamW"),
-        (f"simulate gpt2 {JOB}", "--optimizer sgd", "--optimizer momentum"),
         ("memory vgg16 --batch 2", "--precision mixed", "--precision bf16"),
         ("shard vgg16 --gpus 2 --global-batch 2", "--precision mixed", "--precision BF16"),
     ],

@@ -42,7 +42,8 @@ def test_hybrid_sharding_holds_a_nodes_share_and_spares_the_network():
 @pytest.mark.parametrize(
     ("choice", "category", "bytes_each"),
     [
-        ({"optimizer": "sgd"}, "optimizer_state", 8),
+        ({"optimizer": "momentum"}, "optimizer_state", 8),
+        ({"optimizer": "sgd"}, "optimizer_state", 4),
         ({"optimizer": "adam-8bit"}, "optimizer_state", 6),
         ({"gradient_precision": "bf16"}, "gradients", 2),
     ],

@@ -59,7 +59,7 @@ _SHARED = {
     "precision": _text("Of the linear layers: bf16 if unset, fp16, fp8 or fp4."),
     "attention": _text("flash or unfused."),
     "loss": _text("plain, fused or chunked."),
-    "optimizer": _text("adam, adam_bf16, adam_8bit, muon, sgd (with momentum) or adafactor."),
+    "optimizer": _text("adam, adam_bf16, adam_8bit, muon, momentum, sgd or adafactor."),
     "gradient_precision": _text("fp32 or bf16."),
     "compiled": _switch("--compiled/--eager", "Whether element-wise kernels are fused."),
     "tp_overlap": _switch("--tp-overlap/--no-tp-overlap", "Hide tensor traffic behind products."),

@@ -26,7 +26,8 @@ _OPTIMIZERS: dict[str, Flags] = {
     "adam_bf16": {"optimizer": "adam", "exp-avg-dtype": "bf16", "exp-avg-sq-dtype": "bf16"},
     "adam_8bit": {"optimizer": "adam", "exp-avg-dtype": "fp8", "exp-avg-sq-dtype": "fp8"},
     "muon": {"optimizer": "muon"},
-    "sgd": {"optimizer": "sgd"},
+    "momentum": {"optimizer": "sgd"},
+    "sgd": {"optimizer": "sgd", "sgd-momentum": 0},
 }
 _FUSIONS = ("bias-gelu", "bias-swiglu", "bias-dropout", "rope", "masked-softmax")
 

@@ -16,7 +16,15 @@ from shardwright.layouts.workload import Workload
 WEIGHT_BYTES = 2
 
 # Adafactor's factored moments are too small to count.
-_MOMENT_BYTES = {"adam": 8, "adam_bf16": 4, "adam_8bit": 2, "muon": 4, "sgd": 4, "adafactor": 0}
+_MOMENT_BYTES = {
+    "adam": 8,
+    "adam_bf16": 4,
+    "adam_8bit": 2,
+    "muon": 4,
+    "momentum": 4,
+    "sgd": 0,
+    "adafactor": 0,
+}
 
 # A transposed copy of each low-precision weight is kept for backward.
 _LOW_PRECISION_COPY_BYTES = {"bf16": 0, "fp16": 0, "fp8": 2, "fp4": 1}

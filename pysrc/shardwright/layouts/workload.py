@@ -36,7 +36,9 @@ from shardwright.layouts.framework import (
 from shardwright.models.transformer import ModelSource, Transformer, load_model
 
 Precision: TypeAlias = Literal["bf16", "fp16", "fp8", "fp4"]
-Optimizer: TypeAlias = Literal["adam", "adam_bf16", "adam_8bit", "muon", "sgd", "adafactor"]
+Optimizer: TypeAlias = Literal[
+    "adam", "adam_bf16", "adam_8bit", "muon", "momentum", "sgd", "adafactor"
+]
 
 DEFAULT_HEADROOM = 0.05
 
@@ -74,7 +76,7 @@ class Recipe(Checked):
     precision: Annotated[Precision, _also(mixed="bf16")] = "bf16"
     attention: Annotated[Attention, AnySpelling]
     loss: Annotated[Loss, AnySpelling]
-    optimizer: Annotated[Optimizer, _also(adamw="adam", momentum="sgd")] = "adam"
+    optimizer: Annotated[Optimizer, _also(adamw="adam")] = "adam"
     gradient_precision: Annotated[GradientPrecision, AnySpelling]
     compiled: bool
     tp_overlap: bool = False
