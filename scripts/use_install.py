@@ -34,7 +34,7 @@ def main() -> None:
         assert json.loads(run("simulate plan.json --json", folder))["step_time_s"] > 0
         assert "--tensor-model-parallel-size" in run("export plan.json --to megatron", folder)
         run("report plan.json --out plan.html", folder)
-        assert "<svg" in Path(folder, "plan.html").read_text(encoding="utf-8")
+        assert "<img" in Path(folder, "plan.html").read_text(encoding="utf-8")
 
 
 if __name__ == "__main__":
