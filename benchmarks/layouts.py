@@ -1,5 +1,6 @@
 """The layout planner: its rate, whole commands, import time, memory and growth."""
 
+import statistics
 import subprocess
 import sys
 from typing import Any
@@ -39,10 +40,10 @@ class Plan:
 class Exhaustive:
     """Llama 3.1 70B on 256 H100s. The time includes listing the layouts and their cost tables."""
 
-    def layouts_per_second(self, threads: int) -> float:
+    def layouts_per_second(self, threads: int, repeat: int = 5) -> float:
         searches = (
             plan("llama-3.1-70b", **job(256, 256), exhaustive=True, threads=threads)
-            for _ in range(5)
+            for _ in range(repeat)
         )
         return max(found.layouts_simulated / found.search_s for found in searches)
 
@@ -52,7 +53,9 @@ class Exhaustive:
 
     def track_gain_of_two_threads(self) -> float:
         """Target: 1.7."""
-        return self.layouts_per_second(2) / self.layouts_per_second(1)
+        # In turns, so that a machine whose speed drifts treats both alike.
+        rates = [[self.layouts_per_second(threads, 1) for threads in (1, 2)] for _ in range(9)]
+        return statistics.median(two / one for one, two in rates)
 
     track_rate_on_one_thread.unit = "layouts/s"  # type: ignore[attr-defined]
     track_gain_of_two_threads.unit = "times"  # type: ignore[attr-defined]
@@ -82,4 +85,4 @@ class Growth:
 
 
 def timeraw_import() -> str:
-    return "import shardwright"
+    return "from shardwright import plan"

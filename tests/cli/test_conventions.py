@@ -5,15 +5,15 @@ import re
 import pytest
 from typer.main import get_command
 
-from shardwright.cli import app
+from shardwright.cli import make_app
 
-COMMANDS = get_command(app).commands
+COMMANDS = get_command(make_app()).commands
 JOB = "--gpu h100 --gpus 8 --global-batch 8 --seq-len 512"
 
 
 @pytest.mark.parametrize("name", ["", *COMMANDS])
 def test_help_has_examples_that_fit_80_columns(run, name):
-    text = COMMANDS[name].help if name else get_command(app).help
+    text = COMMANDS[name].help if name else get_command(make_app()).help
     examples = [line for line in text.partition("Examples:")[2].splitlines() if line[:2] == "  "]
     assert f"shardwright {name}" in examples[0]
     assert max(map(len, examples)) <= 78

@@ -1,5 +1,5 @@
 """The `shardwright` command."""
 
-from shardwright.cli.app import app, main
+from shardwright.cli.app import main, make_app
 
-__all__ = ["app", "main"]
+__all__ = ["main", "make_app"]

@@ -2,41 +2,43 @@
 
 import io
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from pkgutil import resolve_name
 from typing import Annotated
 
 import typer
 
-from shardwright.cli.burst import burst
-from shardwright.cli.compare import compare
-from shardwright.cli.export import export
 from shardwright.cli.interrupts import prompt_ctrl_c
-from shardwright.cli.listing import list_built_ins
-from shardwright.cli.memory import memory
-from shardwright.cli.plan import plan
-from shardwright.cli.plot import plot
-from shardwright.cli.profile import profile
-from shardwright.cli.report import report
-from shardwright.cli.shard import shard
-from shardwright.cli.simulate import simulate
-from shardwright.cli.sweep import sweep
-from shardwright.cli.validate import calibrate, validate
 from shardwright.errors import InputError, ShardwrightError
 from shardwright.version import VERSION
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-
-_COMMANDS: dict[str, tuple[Callable[..., None], ...]] = {
-    "Transformers": (plan, simulate),
-    "Any model": (shard, memory, burst),
-    "Saved plans": (export, compare, plot, report),
-    "Your own measurements": (validate, calibrate, profile),
+# Each command's panel in --help, and its function within this package.
+_COMMANDS = {
+    "plan": ("Transformers", "plan:plan"),
+    "simulate": ("Transformers", "simulate:simulate"),
+    "shard": ("Any model", "shard:shard"),
+    "memory": ("Any model", "memory:memory"),
+    "burst": ("Any model", "burst:burst"),
+    "export": ("Saved plans", "export:export"),
+    "compare": ("Saved plans", "compare:compare"),
+    "plot": ("Saved plans", "plot:plot"),
+    "report": ("Saved plans", "report:report"),
+    "validate": ("Your own measurements", "validate:validate"),
+    "calibrate": ("Your own measurements", "validate:calibrate"),
+    "profile": ("Your own measurements", "profile:profile"),
+    "sweep": ("More", "sweep:sweep"),
+    "list": ("More", "listing:list_built_ins"),
 }
-for _panel, _commands in _COMMANDS.items():
-    for _command in _commands:
-        app.command(rich_help_panel=_panel)(_command)
-app.command(rich_help_panel="More")(sweep)
-app.command("list", rich_help_panel="More")(list_built_ins)
+
+
+def make_app(arguments: Sequence[str] = ()) -> typer.Typer:
+    """Only the command that `arguments` name is imported; if they name none, all are."""
+    app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+    app.callback()(_root)
+    for name in _COMMANDS.keys() & arguments[:1] or _COMMANDS:
+        panel, function = _COMMANDS[name]
+        app.command(name, rich_help_panel=panel)(resolve_name(f"shardwright.cli.{function}"))
+    return app
 
 
 def _show_version(asked: bool) -> None:
@@ -45,7 +47,6 @@ def _show_version(asked: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _root(
     version: Annotated[
         bool,
@@ -66,9 +67,10 @@ def _root(
 def main(arguments: Sequence[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # not every terminal has × and µ
+    arguments = sys.argv[1:] if arguments is None else arguments
     try:
         with prompt_ctrl_c():
-            app(args=arguments, prog_name="shardwright")
+            make_app(arguments)(args=arguments, prog_name="shardwright")
     except InputError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2)

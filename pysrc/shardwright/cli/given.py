@@ -6,13 +6,10 @@ from typing import Any
 
 from typer import Context
 
-from shardwright.burst import BURST_KIND
 from shardwright.errors import InputError
 from shardwright.files.text import PathLike, read_json
-from shardwright.layouts import KIND as LAYOUT_KIND
-from shardwright.sharding import SHARDING_KIND
 
-_PRICED_BY = {LAYOUT_KIND: "simulate", BURST_KIND: "burst", SHARDING_KIND: "shard"}
+_PRICED_BY = {"layout-plan": "simulate", "burst-plan": "burst", "sharding-plan": "shard"}
 
 
 def is_saved_plan(source: str, command: str) -> bool:

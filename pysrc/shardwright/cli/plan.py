@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 from shardwright import layouts
 from shardwright.cli import options
-from shardwright.cli.export import Exporting, ExportOut, ExportTo
+from shardwright.cli.exporting import Exporting, ExportOut, ExportTo
 from shardwright.cli.given import priced_by, protect
 from shardwright.cli.options import SEARCH
 from shardwright.cli.values import parse_pins, parse_values

@@ -1,0 +1,69 @@
+"""Exports a command's plan. The exporters load only when one is asked for."""
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
+
+from typer import Option
+
+from shardwright.cli import options
+from shardwright.cli.output import Result, print_json, show
+from shardwright.errors import InputError
+
+if TYPE_CHECKING:
+    from shardwright.export import PlanSource
+
+_TARGETS = "megatron, perfetto or any other target of `shardwright export`."
+
+ExportTo: TypeAlias = Annotated[
+    str | None,
+    Option(metavar="TARGET", help=f"Export the plan to {_TARGETS}", rich_help_panel=options.OUTPUT),
+]
+ExportOut: TypeAlias = Annotated[
+    Path | None,
+    Option(
+        help="Write the export to this file. Without it, the export replaces the tables.",
+        rich_help_panel=options.OUTPUT,
+    ),
+]
+
+
+class Exporting:
+    """A command's export flags, checked before it does any work."""
+
+    def __init__(self, target: str | None, out: Path | None, *, plan_file: Path | None) -> None:
+        if out is not None and target is None:
+            raise InputError(f"--export-out needs --export, with {_TARGETS}")
+        if out is not None and plan_file is not None and out.resolve() == plan_file.resolve():
+            raise InputError(f"the export would replace the plan, {out}. Name another file.")
+        self._target, self._out = target, out
+        self.framework: str | None = None
+        if target is not None:
+            from shardwright.export import FRAMEWORK_TARGETS, target_name
+
+            self._target = target_name(target)
+            self.framework = self._target if self._target in FRAMEWORK_TARGETS else None
+
+    def show(self, result: Result, plan: "PlanSource", *, as_json: bool) -> None:
+        """Stdout gets the JSON, or else the export if it has no file, or else the tables."""
+        if self._target is None:
+            show(result, as_json=as_json)
+        elif as_json:
+            print_json(result.to_dict() | {"export": self.write(plan, as_json=True)})
+        else:
+            if self._out is not None:
+                show(result, as_json=False)
+            self.write(plan, as_json=False)
+
+    def write(self, plan: "PlanSource", *, as_json: bool) -> dict[str, Any]:
+        """Returns the export as --json shows it. Without --json, its notes go to stderr."""
+        from shardwright.export import export_plan
+
+        export = export_plan(plan, str(self._target))
+        if self._out is not None:
+            export.save(self._out)
+        if not as_json:
+            sys.stdout.write(export if self._out is None else "")
+            sys.stderr.writelines(f"note: {note}\n" for note in export.notes)
+        where = {"text": export} if self._out is None else {"file": str(self._out)}
+        return {"to": self._target, **where, "notes": list(export.notes)}

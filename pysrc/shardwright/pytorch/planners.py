@@ -1,0 +1,10 @@
+"""The graph planners as the package exports them: they also take `package.module:factory`."""
+
+from shardwright import burst, sharding
+from shardwright.pytorch.sources import taking_factories
+from shardwright.sharding.memory import counts_in_half
+from shardwright.sharding.planner import plans_in_half
+
+plan_burst = taking_factories(burst.plan_burst)
+plan_sharding = taking_factories(sharding.plan_sharding, plans_in_half)
+memory_timeline = taking_factories(sharding.memory_timeline, counts_in_half)
