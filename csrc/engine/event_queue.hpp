@@ -33,8 +33,14 @@ class EventQueue {
             overflow_.push(event);
             return;
         }
-        unsigned at = tail_++;
-        for (; at != head_ && slot(at - 1).time > time; --at) slot(at) = slot(at - 1);
+        // A short task belongs near the front, so it goes in from there.
+        unsigned at;
+        if (head_ != tail_ && time < slot(head_ + (tail_ - head_) / 2).time) {
+            for (at = --head_; slot(at + 1).time <= time; ++at) slot(at) = slot(at + 1);
+        } else {
+            for (at = tail_++; at != head_ && slot(at - 1).time > time; --at)
+                slot(at) = slot(at - 1);
+        }
         slot(at) = event;
     }
 

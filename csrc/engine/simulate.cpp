@@ -119,7 +119,7 @@ class Replay {
 
     void admit_successors(Index finished, Seconds now) {
         auto successors = successors_.of(finished);
-        if (!std::ranges::is_sorted(successors)) [[unlikely]] {
+        if (successors.size() > 1 && !std::ranges::is_sorted(successors)) [[unlikely]] {
             successors = in_order(successors);
         }
         for (Index task : successors) {
