@@ -82,8 +82,13 @@ def test_a_page_says_why_a_plan_cannot_be_launched(layout, tmp_path):
 
 
 def test_a_step_too_long_to_replay_keeps_its_other_pictures(tmp_path):
-    job = {"gpu": "h100", "gpus": 4, "global_batch": 2**19, "seq_len": 1024}
-    pins = {"pp": 4, "micro_batch": 1, "schedule": "1f1b", "recompute": "none", "zero_stage": 0}
+    job = {"gpu": "h100", "gpus": 2, "global_batch": 2**17, "seq_len": 1024}
+    pins = {
+        "dp": 2,
+        "micro_batch": 1,
+        "recompute": "none",
+        "zero_stage": 3,
+    }  # 70 tasks a micro-batch
     page = page_of(sw.plan("gpt2", **job, **pins, top=1), tmp_path)
     assert "There is no timeline picture: " in page
     assert '<img id="breakdown"' in page

@@ -157,9 +157,8 @@ class _Lister:
         axes, offers = self._axes, self._offers
         stages = sorted(axes.zero_stage or offers.zero_stages)
         if not self._training and not axes.zero_stage:
-            stages = sorted(
-                {stages[0], *({3} & set(stages))}
-            )  # the others shard only training state
+            # Stages 1 and 2 shard only what training holds.
+            stages = sorted({stages[0], *({3} & set(stages))})
         modes = _indices("cp_mode", axes.cp_mode or offers.cp_modes[:1])
         recompute = axes.recompute or (offers.recompute if self._training else ["none"])
         # With nobody to share with, or no context parallelism, the other values change nothing.
