@@ -265,3 +265,11 @@ def test_what_is_assumed_shows_in_the_notes():
 def test_bad_input_gets_the_rule_the_values_and_a_fix(changes, message):
     with pytest.raises(InputError, match=message):
         llama(**changes)
+
+
+def test_a_result_is_a_table_in_jupyter_and_its_names_stay_text():
+    model = load_model("gpt2").replace(name="<b>mine</b>")
+    shown = simulate(model, **LLAMA)._repr_html_()
+    assert "<th>Where the time goes</th>" in shown
+    assert "&lt;b&gt;mine" in shown
+    assert "<b>" not in shown
