@@ -14,7 +14,7 @@ from shardwright.calibration.nccl_tests import read_nccl_tests
 from shardwright.calibration.runs import Run, read_runs
 from shardwright.calibration.scores import Error, measured, memory_log_errors, outcomes
 from shardwright.errors import InputError
-from shardwright.files.display import Displayed, Section
+from shardwright.files.display import Displayed, Section, notes_sections
 from shardwright.files.text import PathLike
 from shardwright.hardware import Calibration, Fit, GpuSource, load_calibration, load_hardware
 from shardwright.kernels.arrays import Floats
@@ -69,7 +69,7 @@ class Calibrated(Displayed):
             if self.link_error is not None:
                 lines.append(f"Cross-validated mean error: {self.link_error:.1%}")
             sections.append(Section(title="Links", lines=lines))
-        return sections + [Section(title="Notes", lines=self.notes)] * bool(self.notes)
+        return sections + notes_sections(self.notes)
 
 
 def calibrate(

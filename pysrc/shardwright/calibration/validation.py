@@ -7,7 +7,7 @@ from typing import Any
 from shardwright.calibration.batches import Predictions, Predictor
 from shardwright.calibration.runs import read_runs
 from shardwright.calibration.scores import Scores, score
-from shardwright.files.display import Displayed, Section
+from shardwright.files.display import Displayed, Section, notes_sections
 from shardwright.files.tables import write_table
 from shardwright.files.text import PathLike
 from shardwright.hardware import Calibration, GpuSource, load_calibration
@@ -51,7 +51,7 @@ class Validation(Displayed):
                 lines=problems[:_MOST_PROBLEMS_SHOWN],
             ),
             *_score_sections(self.scores),
-            *[Section(title="Notes", lines=self.notes)] * bool(self.notes),
+            *notes_sections(self.notes),
         ]
 
 

@@ -79,6 +79,11 @@ class Section:
         return table
 
 
+def notes_sections(notes: Sequence[str]) -> list[Section]:
+    """A section for the notes, if there are any."""
+    return [Section(title="Notes", lines=notes)] if notes else []
+
+
 class Displayed(ABC):
     """A result that prints as tables."""
 

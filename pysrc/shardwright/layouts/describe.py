@@ -50,10 +50,6 @@ def details(plan: "LayoutPlan", prefix: str = "") -> list[Section]:
     return [_outline(plan, prefix), _time(plan), _memory(plan)]
 
 
-def notes(lines: Sequence[str]) -> list[Section]:
-    return [Section(title="Notes", lines=lines)] if lines else []
-
-
 def nearest_miss(plan: "LayoutPlan") -> str:
     capacity, headroom = plan.workload.hardware.memory_gib, plan.workload.recipe.headroom
     return (

@@ -1,6 +1,5 @@
 """`simulate_many`: columns of layouts in, columns of results out."""
 
-import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -61,7 +60,7 @@ def simulate_many(
     options = {key: keywords.pop(key) for key in Options.__annotations__ if key in keywords}
     workload = make_workload(model, gpu, **options)
     columns = as_columns(workload, _checked({**({} if layouts is None else layouts), **keywords}))
-    workers = Effort(threads=threads).threads or os.cpu_count() or 1
+    workers = Effort(threads=threads).thread_count
     parts = [
         price_columns(workload, columns.take(slice(start, start + _ROWS_AT_ONCE)), threads=workers)
         for start in range(0, len(columns), _ROWS_AT_ONCE)

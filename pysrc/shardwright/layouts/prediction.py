@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from shardwright.costs.transformer.units import covers
-from shardwright.files.display import GIB, Displayed, Section
+from shardwright.files.display import GIB, Displayed, Section, notes_sections
 from shardwright.files.envelope import save_document
 from shardwright.files.text import PathLike
 from shardwright.kernels.pipeline import CATEGORIES, PipelineJob
@@ -128,7 +128,7 @@ class LayoutPlan(Displayed):
         save_document(path, KIND, inputs | {"prediction": prediction, "workload": workload})
 
     def sections(self) -> Sequence[Section]:
-        return [describe.heading(self), *describe.details(self), *describe.notes(self.notes)]
+        return [describe.heading(self), *describe.details(self), *notes_sections(self.notes)]
 
     def __repr__(self) -> str:
         return (

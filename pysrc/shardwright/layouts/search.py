@@ -11,7 +11,7 @@ from pydantic import Field
 
 from shardwright.errors import InputError, NothingFitsError
 from shardwright.files.checked import Checked
-from shardwright.files.display import Displayed, Section, format_seconds
+from shardwright.files.display import Displayed, Section, format_seconds, notes_sections
 from shardwright.files.text import PathLike
 from shardwright.kernels.pipeline import Ranking
 from shardwright.layouts import describe
@@ -32,6 +32,10 @@ class Effort(Checked):
     work_cap: Annotated[int, Field(ge=1, lt=2**62)] | None = None
     """Stop soon after timing this many layouts."""
     trials: int = TRIALS
+
+    @property
+    def thread_count(self) -> int:
+        return self.threads or os.cpu_count() or 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,7 +105,7 @@ class LayoutSearch(Displayed):
             describe.ranking(self.plans, lines),
             *describe.details(self.best, prefix="Winner: "),
             Section(title="Worth a trial run", lines=trials),
-            *describe.notes(self.notes),
+            *notes_sections(self.notes),
         ]
 
     def __repr__(self) -> str:
@@ -165,7 +169,7 @@ class _Searcher:
             least_memory=least_memory,
             exhaustive=effort.exhaustive,
             work_cap=effort.work_cap or 2**62,
-            threads=self._effort.threads or os.cpu_count() or 1,
+            threads=self._effort.thread_count,
         )
 
     def plans(self, ranking: Ranking) -> list[LayoutPlan]:
