@@ -2,6 +2,7 @@
 
 import os
 from glob import glob
+from pathlib import Path
 
 from Cython.Build import cythonize
 from pybind11.setup_helpers import ParallelCompile, Pybind11Extension
@@ -12,10 +13,23 @@ flags = ["-O3", "-g0", "-ffp-contract=off", "-Wall", "-Wextra", "-Wpedantic", "-
 if os.environ.get("SHARDWRIGHT_WERROR"):
     flags.append("-Werror")
 
+
+def joined(sources: list[str]) -> str:
+    """One file that includes them all, as pybind11 costs far more to compile than any of them."""
+    path = Path("build/bindings.cpp")
+    text = "".join(f'#include "{source.removeprefix("csrc/")}"\n' for source in sources)
+    if not path.exists() or path.read_text() != text:
+        path.parent.mkdir(exist_ok=True)
+        path.write_text(text)
+    return str(path)
+
+
+bindings = sorted(glob("csrc/bindings/*.cpp"))
+kernels = sorted({*glob("csrc/**/*.cpp", recursive=True)} - {*bindings})
 core = Pybind11Extension(
     "shardwright._core",
-    sorted(glob("csrc/**/*.cpp", recursive=True)),
-    depends=sorted(glob("csrc/**/*.h*", recursive=True)),
+    [joined(bindings), *kernels],
+    depends=[*bindings, *sorted(glob("csrc/**/*.h*", recursive=True))],
     include_dirs=["csrc"],
     cxx_std=20,
     extra_compile_args=flags,

@@ -52,6 +52,23 @@ Array<Value> to_array(const std::vector<Value>& values) {
     return Array<Value>(std::ssize(values), values.data());
 }
 
+/// How many values of type Field make up a Row.
+template <class Row, class Field>
+constexpr py::ssize_t row_width = sizeof(Row) / sizeof(Field);
+
+/// The array's last axis as rows, after a check of its shape.
+template <class Row, class Field>
+std::span<const Row> view_rows(const char* name, const Array<Field>& array, auto... shape) {
+    const auto fields = view(name, array, {shape..., row_width<Row, Field>});
+    return {reinterpret_cast<const Row*>(fields.data()), fields.size() / row_width<Row, Field>};
+}
+
+template <class Field, class Row>
+Array<Field> to_table(const std::vector<Row>& rows) {
+    return Array<Field>({std::ssize(rows), row_width<Row, Field>},
+                        reinterpret_cast<const Field*>(rows.data()));
+}
+
 /// Runs `work(Interrupt)` with the GIL released. Polling raises KeyboardInterrupt after Ctrl-C.
 template <class Work>
 auto without_gil(Work work) {
@@ -62,12 +79,20 @@ auto without_gil(Work work) {
     }));
 }
 
-void bind_burst(py::module_& module);
 void bind_c_api(py::module_& module);
 void bind_distinct(py::module_& module);
 void bind_engine(py::module_& module);
-void bind_pipeline(py::module_& module);
-void bind_sharding(py::module_& module);
 void bind_tape(py::module_& module);
 
 }  // namespace shardwright::bindings
+
+// These files are compiled as one, so each that uses a planner's names lives in its namespace.
+namespace shardwright::burst {
+void bind(pybind11::module_& module);
+}
+namespace shardwright::pipeline {
+void bind(pybind11::module_& module);
+}
+namespace shardwright::sharding {
+void bind(pybind11::module_& module);
+}

@@ -12,10 +12,10 @@
 #include "burst/overlap/replay.hpp"
 #include "burst/plan.hpp"
 
-namespace shardwright::bindings {
+namespace shardwright::burst {
 namespace {
 
-using namespace burst;
+using namespace bindings;
 
 /// The length of an axis that a later `view` checks.
 py::ssize_t length(const py::array& array, py::ssize_t axis) {
@@ -106,22 +106,11 @@ py::tuple run_plan_graph(const Array<Index>& width, const Array<Seconds>& own,
                           plan.series_parallel);
 }
 
-/// The array's values as records, each of which is its last axis.
-template <class Record, class Value>
-std::span<const Record> records(const char* name, const Array<Value>& array,
-                                std::initializer_list<py::ssize_t> shape) {
-    const auto values = view(name, array, shape);
-    return {reinterpret_cast<const Record*>(values.data()), values.size_bytes() / sizeof(Record)};
-}
-
-template <class Record>
-constexpr py::ssize_t fields = sizeof(Record) / sizeof(double);
-
 py::tuple run_read_curves(const Array<std::int64_t>& parts, const Array<Seconds>& seconds,
                           const Array<std::int64_t>& queries) {
-    const auto measured = records<Part>("parts", parts, {any, fields<Part>});
-    const auto times = records<PassTimes>("seconds", seconds, {std::ssize(measured), 2});
-    const auto asked = records<CurveQuery>("queries", queries, {any, fields<CurveQuery>});
+    const auto measured = view_rows<Part>("parts", parts, any);
+    const auto times = view_rows<PassTimes>("seconds", seconds, std::ssize(measured));
+    const auto asked = view_rows<CurveQuery>("queries", queries, any);
     Array<Seconds> found({std::ssize(asked), py::ssize_t{2}});
     Array<Index> origin(std::ssize(asked));
     read_curves(measured, times, asked,
@@ -132,8 +121,8 @@ py::tuple run_read_curves(const Array<std::int64_t>& parts, const Array<Seconds>
 
 Array<double> run_moved_values(const Array<std::int64_t>& moves,
                                const Array<std::int64_t>& splits) {
-    const auto rows = records<Move>("moves", moves, {any, fields<Move>});
-    const auto lists = records<Split>("splits", splits, {any, any, fields<Split>});
+    const auto rows = view_rows<Move>("moves", moves, any);
+    const auto lists = view_rows<Split>("splits", splits, any, any);
     const py::ssize_t choices = length(splits, 1);
     if (1.0 * rows.size() * choices * choices > max_table_entries) {
         reject("the moves have more than ", max_table_entries, " pairs of splits");
@@ -151,7 +140,7 @@ class StepArrays {
                const Array<Index>& returns, const Array<Seconds>& transfer, Index gpus,
                Index domain_size)
         : tables(tables_of(width, src, dst, transfer, gpus, domain_size)),
-          passes(records<Passes>("passes", costs, {tables.tasks, tables.choices, fields<Passes>})),
+          passes(view_rows<Passes>("passes", costs, tables.tasks, tables.choices)),
           gradients{view("bucket", bucket, {tables.tasks}),
                     view("tensor", tensor, {std::ssize(tables.src)}),
                     view("returns", returns, {std::ssize(tables.src)})},
@@ -215,13 +204,13 @@ void def_on_step(py::module_& module, const char* name,
 }
 
 Array<Seconds> run_replay_uniform(const Array<Seconds>& passes, const Array<Index>& bucket) {
-    const auto table = records<Passes>("passes", passes, {any, any, fields<Passes>});
+    const auto table = view_rows<Passes>("passes", passes, any, any);
     return to_array(replay_uniform(table, view("bucket", bucket, {length(passes, 0)})));
 }
 
 }  // namespace
 
-void bind_burst(py::module_& module) {
+void bind(py::module_& module) {
     module.attr("DEFAULT_WORK_CAP") = default_work_cap;
     module.attr("MAX_TABLE_ENTRIES") = max_table_entries;
     module.def("solve_chain", &run_solve_chain, py::arg("node_cost"), py::arg("edge_cost"));
@@ -239,4 +228,4 @@ void bind_burst(py::module_& module) {
                py::arg("work_cap"));
 }
 
-}  // namespace shardwright::bindings
+}  // namespace shardwright::burst

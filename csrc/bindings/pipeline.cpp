@@ -4,27 +4,10 @@
 #include "pipeline/memory.hpp"
 #include "pipeline/search.hpp"
 
-namespace shardwright::bindings {
+namespace shardwright::pipeline {
 namespace {
 
-using namespace pipeline;
-
-/// How many values of type Field make up a Row.
-template <class Row, class Field>
-constexpr py::ssize_t width = sizeof(Row) / sizeof(Field);
-
-/// The array's last axis as rows, after a check of its shape.
-template <class Row, class Field>
-std::span<const Row> view_rows(const char* name, const Array<Field>& array, auto... shape) {
-    const auto fields = view(name, array, {shape..., width<Row, Field>});
-    return {reinterpret_cast<const Row*>(fields.data()), fields.size() / width<Row, Field>};
-}
-
-template <class Field, class Row>
-Array<Field> to_table(const std::vector<Row>& rows) {
-    return Array<Field>({std::ssize(rows), width<Row, Field>},
-                        reinterpret_cast<const Field*>(rows.data()));
-}
+using namespace bindings;
 
 void check_order(const Array<Index>& order, Index ranks, Index virtual_stages,
                  Index micro_batches) {
@@ -179,7 +162,7 @@ class BoundJob {
 
 }  // namespace
 
-void bind_pipeline(py::module_& module) {
+void bind(py::module_& module) {
     module.attr("MAX_CHUNKS") = max_chunks;
     module.attr("MAX_PASSES") = max_passes;
     module.def("check_order", &check_order, py::arg("order"), py::arg("ranks"),
@@ -204,4 +187,4 @@ void bind_pipeline(py::module_& module) {
         .def("lower", &BoundJob::lower_step);
 }
 
-}  // namespace shardwright::bindings
+}  // namespace shardwright::pipeline

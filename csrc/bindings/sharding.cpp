@@ -5,18 +5,14 @@
 #include "sharding/bounds.hpp"
 #include "sharding/search.hpp"
 
-namespace shardwright::bindings {
+namespace shardwright::sharding {
 namespace {
 
-using namespace sharding;
+using namespace bindings;
 
 /// Far above any time or size, and low enough that sums of them stay finite.
 constexpr double largest_amount = 1e30;
 constexpr std::int64_t most_work = std::int64_t(1) << 50;
-
-/// How many values of an array's last axis make one record.
-template <class Record, class Value = double>
-constexpr py::ssize_t width = sizeof(Record) / sizeof(Value);
 
 template <class Record, class Value>
 std::vector<Record> records(std::span<const Value> values) {
@@ -38,7 +34,7 @@ std::span<const double> amounts(const char* name, std::span<const double> values
 
 template <class Record>
 Record read_record(const char* name, const Array<Index>& values) {
-    const Record record = records<Record>(view(name, values, {width<Record, Index>}))[0];
+    const Record record = records<Record>(view(name, values, {row_width<Record, Index>}))[0];
     check(record);
     return record;
 }
@@ -46,13 +42,14 @@ Record read_record(const char* name, const Array<Index>& values) {
 Problem read_problem(const Array<double>& passes, const Array<double>& weights,
                      const Array<double>& transfers, const Array<Index>& freedom, Bytes resident,
                      const Array<Index>& regime) {
-    const auto pass_values = view("passes", passes, {any, modes, 2, width<Passes>});
+    const auto pass_values = view("passes", passes, {any, modes, 2, row_width<Passes, double>});
     const py::ssize_t units = passes.shape(0);
     if (units < 1 || units > max_units) {
         reject("there are ", units, " units; there must be from 1 to ", max_units);
     }
-    const auto weight_values = view("weights", weights, {units, modes, width<Weights>});
-    const auto transfer_values = view("transfers", transfers, {units, any, modes, width<Transfer>});
+    const auto weight_values = view("weights", weights, {units, modes, row_width<Weights, double>});
+    const auto transfer_values =
+        view("transfers", transfers, {units, any, modes, row_width<Transfer, double>});
     const py::ssize_t longest = transfers.shape(1);
     if (longest < 1 || longest > max_depth) {
         reject("transfers has ", longest, " lengths of message; it must have 1 to ", max_depth);
@@ -60,7 +57,7 @@ Problem read_problem(const Array<double>& passes, const Array<double>& weights,
     return {records<ByMode<std::array<Passes, 2>>>(amounts("passes", pass_values)),
             records<ByMode<Weights>>(amounts("weights", weight_values)),
             records<ByMode<Transfer>>(amounts("transfers", transfer_values)),
-            records<Freedom>(view("freedom", freedom, {units, width<Freedom, Index>})),
+            records<Freedom>(view("freedom", freedom, {units, row_width<Freedom, Index>})),
             Index(longest),
             amounts("resident", {&resident, 1})[0],
             read_record<Regime>("regime", regime)};
@@ -74,9 +71,9 @@ void check_cap(Bytes cap) {
 std::vector<Plan> read_plans(const Problem& problem, const Array<Index>& choices,
                              const Array<Index>& settings) {
     const auto pairs = view("settings", settings, {any, 2});
-    const std::size_t count = pairs.size() / 2, each = problem.units() * width<Choice, Index>;
+    const std::size_t count = pairs.size() / 2, each = problem.units() * row_width<Choice, Index>;
     const auto values =
-        view("choices", choices, {py::ssize_t(count), problem.units(), width<Choice, Index>});
+        view("choices", choices, {py::ssize_t(count), problem.units(), row_width<Choice, Index>});
     std::vector<Plan> plans;
     for (std::size_t at = 0; at < count; ++at) {
         plans.push_back(
@@ -123,7 +120,7 @@ py::tuple run_search(const Problem& problem, const Array<Index>& choices,
     });
 
     const py::ssize_t count = std::ssize(found.frontier.by_peak());
-    Array<Index> plans({count, py::ssize_t(problem.units()), width<Choice, Index>});
+    Array<Index> plans({count, py::ssize_t(problem.units()), row_width<Choice, Index>});
     Array<Index> pairs({count, py::ssize_t(2)});
     py::ssize_t at = 0;
     for (const auto& [peak, priced] : found.frontier.by_peak()) {
@@ -137,7 +134,7 @@ py::tuple run_search(const Problem& problem, const Array<Index>& choices,
 
 }  // namespace
 
-void bind_sharding(py::module_& module) {
+void bind(py::module_& module) {
     module.attr("MAX_SHARDING_UNITS") = max_units;
     module.attr("MAX_SHARDING_DEPTH") = max_depth;
     module.attr("MOST_SHARDING_CYCLES") = most_cycles_walked;
@@ -152,4 +149,4 @@ void bind_sharding(py::module_& module) {
              py::arg("limits"), py::arg("work_cap"), py::arg("scouting"));
 }
 
-}  // namespace shardwright::bindings
+}  // namespace shardwright::sharding

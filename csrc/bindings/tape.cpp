@@ -6,12 +6,10 @@ namespace {
 
 /// This takes microseconds, which is less than handing the GIL to another thread would.
 void run_steps(const Array<Index>& steps, Array<double> registers) {
-    constexpr py::ssize_t width = sizeof(tape::Step) / sizeof(Index);
-    const auto fields = view("steps", steps, {any, width});
+    const auto rows = view_rows<tape::Step>("steps", steps, any);
     view("registers", registers, {any, any});
     if (!registers.writeable()) reject("registers is read-only; pass a copy");
-    tape::run({reinterpret_cast<const tape::Step*>(fields.data()), fields.size() / width},
-              writable(registers), registers.shape(1));
+    tape::run(rows, writable(registers), registers.shape(1));
 }
 
 }  // namespace
