@@ -13,11 +13,13 @@ from shardwright.files.display import GIB, Section, format_seconds, printable
 from shardwright.job.layout import AXES
 from shardwright.job.settings import SETTINGS
 from shardwright.planners.layouts import search_text
+from shardwright.planners.layouts.alternatives import frontier_of
 from shardwright.planners.layouts.prediction import LayoutPlan
 from shardwright.planners.layouts.simulation import simulate
 from shardwright.planners.layouts.typed import parse_pins
 from shardwright.plans import text
 from shardwright.plans.comparison import PlanComparison
+from shardwright.plans.plan import Alternative
 from shardwright.views.colours import palette
 
 
@@ -33,7 +35,7 @@ def answer(question: Question) -> dict[str, Any]:
         "title": heading.title,
         "subtitle": heading.lines[0],
         "caption": plan.caption,
-        "verdict": _verdict(solution, plan),
+        "verdict": solution.verdict(plan),
         "taken": _taken(solution, plan),
         "key_figures": _key_figures(plan),
         "leading": list(map(printable, leading)),
@@ -51,11 +53,17 @@ def answer(question: Question) -> dict[str, Any]:
 def frontier(question: Question) -> dict[str, Any]:
     solution = solve(question.job)
     plan = solution.plans[solution.row_of(question.pick)]
-    others = plan.alternatives(solution.search.axes if solution.search else None)
+    found = solution.search
+    leaders = [
+        Alternative(each.peak_memory_gib, each.step_time_s, each.caption)
+        for each in (solution.plans if found else ())
+        if each.job.values == plan.job.values and each.job.hardware == plan.job.hardware
+    ]
+    points = frontier_of(plan.job, plan.sized_axes(found.axes if found else None), leaders)
     return {
         "frontier": [
-            point._asdict() | {"headroom": _headroom(plan, point.use) if solution.search else None}
-            for point in others.frontier
+            point._asdict() | {"headroom": _headroom(plan, point.use) if found else None}
+            for point in points
         ],
     }
 
@@ -85,17 +93,6 @@ def compare(question: Question) -> dict[str, Any]:
         raise InputError("no layout is pinned. Pin one, then pick another or change the job.")
     comparison = PlanComparison.of(picked_plan(question.pinned), picked_plan(question))
     return {"sections": _plain(comparison.sections())}
-
-
-def _verdict(solution: Solution, plan: LayoutPlan) -> str:
-    """Never plain `tight` or `fits` for what the library doubts."""
-    if solution.shortfall and plan.fits:
-        return "too_tight"
-    if plan.verdict == "tight" and not plan.fits:
-        return "unlikely_to_fit"
-    if solution.check and solution.check.lower_bound and plan.fits:
-        return "may_not_fit"
-    return plan.verdict
 
 
 def _taken(solution: Solution, plan: LayoutPlan) -> dict[str, str]:

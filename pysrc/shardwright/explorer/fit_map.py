@@ -1,64 +1,99 @@
-"""What fits, over batches and lengths around the picked plan's. The page asks row by row."""
+"""What fits, over batches and lengths around the picked plan's. The page asks batch by batch."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, TypeAlias
 
-from shardwright.errors import InputError, NothingFitsError
-from shardwright.explorer.question import Question
-from shardwright.explorer.solving import picked_plan, solve
+from shardwright.errors import InputError, NoValidLayoutError
+from shardwright.explorer.question import Question, TypedJob
+from shardwright.explorer.solving import Solution, picked_plan, solve
 from shardwright.files.display import printable
+from shardwright.job.layout import MAX_BATCH, MAX_SEQ_LEN
+from shardwright.planners.layouts.goals.contest import Contest
+from shardwright.planners.layouts.goals.points import Track, points_of
+from shardwright.planners.layouts.goals.survey import Survey
 from shardwright.planners.layouts.prediction import LayoutPlan
-from shardwright.planners.layouts.recipes import SEARCHED, split_choices
-from shardwright.planners.layouts.search import WINNER_ONLY, open_job, search
+from shardwright.planners.layouts.ranking import Effort
+from shardwright.planners.layouts.recipes import SEARCHED, Recipes, recipes_of, split_choices
+from shardwright.planners.layouts.search import merged, open_job
 from shardwright.planners.layouts.simulation import simulate
 from shardwright.planners.layouts.space import Axes
 
 _BATCH_DOUBLINGS = range(-2, 3)
-_LENGTH_DOUBLINGS = range(-2, 9)
-"""The page stops at the first row above the plan's in which nothing fits."""
+_LENGTH_DOUBLINGS = range(-2, 7)
+"""The page ends at the first row above the plan's in which nothing fits."""
+_NO_FIT = "No layout fits. Choose the cell for the nearest miss, and what would make it fit."
+
+_Outcome: TypeAlias = LayoutPlan | InputError | None
+"""None if some layouts are valid, but none of them fits."""
 
 
-def row(question: Question) -> dict[str, Any]:
-    plan = picked_plan(question)
-    batches = _doubled(plan.global_batch, _BATCH_DOUBLINGS)
-    lengths = _doubled(plan.seq_len or 1, _LENGTH_DOUBLINGS)
-    best_at, seq_len = _planner(question, plan), lengths[min(question.row, len(lengths) - 1)]
+def column(question: Question) -> dict[str, Any]:
+    """A launch keeps its layout. A search is made anew, on the picked plan's GPUs."""
+    solution, plan = solve(question.job), picked_plan(question)
+    batch = question.batch or plan.global_batch
+    lengths = _doubled(plan.seq_len or 1, _LENGTH_DOUBLINGS, MAX_SEQ_LEN)
+    if solution.check:
+        outcomes = [_simulated(plan, batch, seq_len) for seq_len in lengths]
+    else:
+        outcomes = list(_searched(question.job, plan, batch, lengths))
     return {
-        "batches": batches,
+        "batches": _doubled(plan.global_batch, _BATCH_DOUBLINGS, MAX_BATCH),
         "lengths": lengths,
-        "cells": [_cell(best_at, batch, seq_len) for batch in batches],
+        "cells": [_cell(solution, outcome) for outcome in outcomes],
     }
 
 
-def _doubled(value: int, doublings: range) -> list[int]:
-    return sorted({max(int(value * 2.0**times), 1) for times in doublings})
+def _doubled(value: int, doublings: range, most: int) -> list[int]:
+    return sorted({min(max(int(value * 2.0**times), 1), most) for times in doublings})
 
 
-def _planner(question: Question, plan: LayoutPlan) -> Callable[[int, int], LayoutPlan]:
-    """A launch keeps its layout. A search is made anew, on the picked plan's GPUs."""
-    if solve(question.job).check:
-        return lambda batch, seq_len: simulate(plan, global_batch=batch, seq_len=seq_len)
-    keywords = question.job.keywords()
+def _simulated(plan: LayoutPlan, batch: int, seq_len: int) -> _Outcome:
+    try:
+        return simulate(plan, global_batch=batch, seq_len=seq_len)
+    except InputError as error:
+        return error
+
+
+def _searched(
+    typed: TypedJob, plan: LayoutPlan, batch: int, lengths: list[int]
+) -> Iterator[_Outcome]:
+    """All lengths share one listing and one set of tables, as in a search over a range of them."""
+    keywords = typed.keywords()
     _, choices = split_choices({name: keywords[name] for name in SEARCHED if name in keywords})
     pins = {name: keywords[name] for name in Axes.model_fields if name in keywords}
-    job = open_job(plan, choices)
+    size = {"gpus": plan.gpus, "global_batch": batch, "seq_len": lengths[0]}
+    job, axes = open_job(plan, choices), Axes(**pins | size)
+    track = Track(job, recipes_of(job, choices), job.gpu.name, (plan.gpus,))
+    points = points_of([track], Survey(seq_lens=tuple(lengths)))
+    contest = Contest(points, axes, Effort(top=len(points), trials=0))
+    fitting = {entry.point for entry in contest.run()}
+    for point in points:
+        own = axes.replace(seq_len=point.seq_len)
+        if point in fitting:
+            yield merged(contest.rankings(point), own, most=1)[0]
+        else:
+            yield _broken_rule(track.recipes, own)
 
-    def best_at(batch: int, seq_len: int) -> LayoutPlan:
-        axes = Axes(**pins | {"gpus": plan.gpus, "global_batch": batch, "seq_len": seq_len})
-        return search(job, axes, WINNER_ONLY, choices).best
 
-    return best_at
+def _broken_rule(recipes: Recipes, axes: Axes) -> InputError | None:
+    errors = []
+    for recipe in recipes.jobs:
+        try:
+            recipe.catalog(axes)
+        except NoValidLayoutError as error:
+            errors.append(error)
+        else:
+            return None
+    return errors[0]
 
 
-def _cell(best_at: Callable[[int, int], LayoutPlan], batch: int, seq_len: int) -> dict[str, Any]:
-    try:
-        plan = best_at(batch, seq_len)
-    except NothingFitsError as error:
-        return {"verdict": "does_not_fit", "words": printable(str(error))}
-    except InputError as error:
-        return {"verdict": "invalid", "words": printable(str(error))}
-    speed = f"{plan.tokens_per_s_per_gpu:,.0f}"
-    words = f"{plan.caption}: {plan.peak_memory_gib:.1f} GiB"
-    if not plan.fits:
-        return {"verdict": "does_not_fit", "words": words}
-    return {"verdict": plan.verdict, "words": words, "speed": speed}
+def _cell(solution: Solution, outcome: _Outcome) -> dict[str, Any]:
+    if outcome is None:
+        return {"verdict": "does_not_fit", "words": _NO_FIT}
+    if isinstance(outcome, InputError):
+        return {"verdict": "invalid", "words": printable(str(outcome))}
+    return {
+        "verdict": solution.verdict(outcome),
+        "words": f"{outcome.caption}: {outcome.peak_memory_gib:.1f} GiB",
+        "speed": f"{outcome.tokens_per_s_per_gpu:,.0f}" if outcome.fits else None,
+    }

@@ -12,6 +12,7 @@ from shardwright.explorer import limits
 from shardwright.explorer.controls import LAYOUT, Control, Mode, controls_by_name
 from shardwright.files.checked import Checked, CountOrZero, NotNegative
 from shardwright.files.display import printable
+from shardwright.job.layout import Batch
 from shardwright.planners.layouts.typed import parse_values
 
 Text: TypeAlias = Annotated[str, Field(max_length=limits.MAX_FIELD_CHARACTERS)]
@@ -67,7 +68,8 @@ class Question(Picked):
     pinned: Picked | None = None
     pins: Text = ""
     window_s: tuple[NotNegative, NotNegative] | None = None
-    row: Annotated[int, Field(ge=0, le=16)] = 0
+    batch: Batch | None = None
+    """A column of the map. None is the picked plan's."""
 
 
 def _value(control: Control, text: str, mode: Mode) -> Any:

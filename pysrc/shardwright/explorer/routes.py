@@ -29,7 +29,7 @@ _ANSWERS: dict[str, Callable[[Question], Any]] = {
     "why": answers.why,
     "compare": answers.compare,
     "timeline": timeline.window,
-    "fits": fit_map.row,
+    "fits": fit_map.column,
     "launch": snippets.launch,
 }
 _MAP_STYLE = re.compile(rb'\.id="([0-9a-f]{64})",\w+\.textContent=`\.maplibregl')

@@ -4,12 +4,10 @@ import json
 import shlex
 from typing import Any
 
-from shardwright.errors import InputError
 from shardwright.explorer.controls import controls_by_name
 from shardwright.explorer.question import Question, TypedJob
 from shardwright.explorer.solving import Solution, solve
 from shardwright.files.display import printable
-from shardwright.frameworks.exports import EXPORTS, TARGETS_OF_PROFILE
 from shardwright.planners.layouts.prediction import LayoutPlan
 
 
@@ -26,17 +24,15 @@ def launch(question: Question) -> dict[str, Any]:
 
 
 def _launch_files(plan: LayoutPlan) -> list[dict[str, Any]]:
-    snippets = []
-    for target in TARGETS_OF_PROFILE.get(plan.framework.name, ()):
-        try:
-            export = EXPORTS[target](plan)
-            code, notes = export.script(f"{target}.yaml"), export.notes
-        except InputError as refusal:
-            code, notes = "", (str(refusal),)
-        notes = tuple(map(printable, notes))
-        snippets.append({"title": f"The launch, for {target}", "code": code, "notes": notes})
-    snippets.sort(key=lambda snippet: not snippet["code"])
-    return snippets or [{"title": "The launch", "code": "", "notes": [plan.launch().words]}]
+    snippets = [
+        {
+            "title": f"The launch, for {target}",
+            "code": code,
+            "notes": list(map(printable, notes if code else [words])),
+        }
+        for target, (words, code, notes) in plan.launches().items()
+    ]
+    return sorted(snippets, key=lambda snippet: not snippet["code"])
 
 
 def _inputs(job: TypedJob) -> list[str]:

@@ -16,6 +16,7 @@ from shardwright.models.model import Model
 from shardwright.models.transformer import Transformer, load_model
 from shardwright.models.transformer.loading import from_config
 from shardwright.planners import layouts
+from shardwright.planners.layouts.goal_search import TooLateError
 from shardwright.planners.layouts.goals.clusters import read_clusters
 from shardwright.planners.layouts.prediction import LayoutPlan
 from shardwright.planners.layouts.search import LayoutSearch
@@ -33,9 +34,19 @@ class Solution:
     check: LaunchCheck | None = None
     shortfall: str = ""
     """Why nothing fits. The only plan is then the nearest miss."""
+    is_late: bool = False
+    """That miss is of the deadline."""
 
     def row_of(self, pick: int | None) -> int:
         return self.first if pick is None or pick >= len(self.plans) else pick
+
+    def verdict(self, plan: LayoutPlan) -> str:
+        """The library's, but never plain `tight` or `fits` for what it doubts or turned down."""
+        if not plan.fits:
+            return "unlikely_to_fit" if plan.verdict == "tight" else plan.verdict
+        if self.shortfall and plan is self.plans[0]:
+            return "too_slow" if self.is_late else "too_tight"
+        return "may_not_fit" if self.check and self.check.lower_bound else plan.verdict
 
 
 _SOLVED: Cache[Solution] = Cache(4)
@@ -77,7 +88,8 @@ def _searched(keywords: dict[str, Any]) -> Solution:
     try:
         found = layouts.plan(**keywords)
     except NothingFitsError as error:
-        return Solution(plans=(error.nearest,), shortfall=str(error))
+        is_late = isinstance(error, TooLateError)
+        return Solution(plans=(error.nearest,), shortfall=str(error), is_late=is_late)
     plans = _each_once([*found.plans, found.recommended, found.conventional])
     return Solution(plans=plans, first=plans.index(found.recommended), search=found)
 

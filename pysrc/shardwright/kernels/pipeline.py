@@ -318,6 +318,14 @@ class PipelineJob:
         compute, steps = self.compute[used], self.compute_steps[used]
         return replace(self, rows=rows, plain_rows=twins, compute=compute, compute_steps=steps)
 
+    def under(self, most_bytes: float) -> Self:
+        """The same job, in which no rank may allocate more."""
+        if most_bytes == np.inf:
+            return self
+        steps, place = self.compute_steps.copy(), COMPUTE_STEP_FIELDS.index("memory_limit")
+        steps[:, place] = np.minimum(steps[:, place], most_bytes)
+        return replace(self, compute_steps=steps)
+
     def held_to(self, order: Indices) -> Self:
         """The same job, with every pipeline running this order."""
         pipelines = self.pipelines.copy()

@@ -1,29 +1,29 @@
 """The fastest layouts under falling limits on memory."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Sequence
+
+import numpy as np
 
 from shardwright.errors import InputError
 from shardwright.files.display import GIB
 from shardwright.job.job import Job
 from shardwright.job.layout import Layout
-from shardwright.planners.layouts.ranking import Candidate, Effort
+from shardwright.planners.layouts.ranking import Candidate, Effort, Ranker
 from shardwright.planners.layouts.recipes import RecipeJob
 from shardwright.planners.layouts.search_steps import rank
 from shardwright.planners.layouts.space import Axes
 from shardwright.plans.plan import Alternative, Alternatives
 
 _CAP_RATIO = 0.9
-_LAYOUTS_FOR_EACH_CAP = 30
+_LEADERS, _FOR_EACH_CAP = 30, 10
 _WORST_SLOWDOWN = 2
 
 
 def alternatives_to(chosen: Alternative, job: Job, axes: Axes) -> Alternatives:
-    by_cap = list(_best_under_falling_caps(job, axes))
-    points = {
-        Alternative(other.peak_bytes / GIB, other.step_time_s, _degrees(other.layout))
-        for found in by_cap
-        for other in found
-    }
+    recipe = RecipeJob(job, catalogs={})
+    leaders = _leaders(recipe, axes, _LEADERS)
+    points = set(map(_point, leaders))
+    points.update(_under_falling_caps(recipe, axes, points, _FOR_EACH_CAP))
     frontier = unbeaten(points)
     return Alternatives(
         used="peak memory",
@@ -32,14 +32,17 @@ def alternatives_to(chosen: Alternative, job: Job, axes: Axes) -> Alternatives:
         frontier=frontier,
         beaten=sorted(points.difference(frontier)),
         limit=_largest(job).room.allocation_limit_bytes / GIB,
-        leaders=[
-            Alternative(other.peak_bytes / GIB, other.step_time_s, str(other.layout))
-            for found in by_cap[:1]
-            for other in found
-        ],
+        leaders=[_point(other)._replace(name=str(other.layout)) for other in leaders],
         origin="A plan does not keep the search that found it. These layouts were searched again, "
         "with this plan's batch and settings, and with no limits on their degrees.",
     )
+
+
+def frontier_of(job: Job, axes: Axes, leaders: Sequence[Alternative]) -> list[Alternative]:
+    """Only the frontier, which is quicker. `leaders` are those of a search, if there was one."""
+    recipe = RecipeJob(job, catalogs={})
+    leaders = leaders or list(map(_point, _leaders(recipe, axes, 1)))
+    return unbeaten([*leaders, *_under_falling_caps(recipe, axes, leaders, 1)])
 
 
 def unbeaten(points: Iterable[Alternative]) -> list[Alternative]:
@@ -55,25 +58,33 @@ def unbeaten(points: Iterable[Alternative]) -> list[Alternative]:
     return frontier
 
 
-def _best_under_falling_caps(job: Job, axes: Axes) -> Iterator[list[Candidate]]:
-    """This times far fewer layouts than an exhaustive search, and splits layers for each cap."""
-    slowest_s, effort = None, Effort(top=_LAYOUTS_FOR_EACH_CAP, trials=0)
-    while True:
-        try:
-            found = rank(RecipeJob(job), axes, effort).candidates
-        except InputError:  # the plan may be one that no search would list
-            return
-        if not found:
-            return
-        slowest_s = slowest_s or _WORST_SLOWDOWN * found[0].step_time_s
-        yield [other for other in found if other.step_time_s <= slowest_s]
-        if found[-1].step_time_s > slowest_s:
-            return
-        # The best layouts under any cap above the leanest of these are among these.
-        leanest = min(other.peak_bytes for other in found)
-        cap = min(0.999 * leanest, _CAP_RATIO * found[0].peak_bytes)
-        largest = _largest(job)
-        job = job.changed(headroom=largest.room.free_gib(cap) / largest.hardware.memory_gib)
+def _leaders(recipe: RecipeJob, axes: Axes, top: int) -> list[Candidate]:
+    try:
+        found = rank(recipe, axes, Effort(top=top, trials=0)).candidates
+    except InputError:  # the plan may be one that no search would list
+        return []
+    return [each for each in found if each.step_time_s <= _WORST_SLOWDOWN * found[0].step_time_s]
+
+
+def _under_falling_caps(
+    recipe: RecipeJob, axes: Axes, leaders: Collection[Alternative], top: int
+) -> list[Alternative]:
+    """The best layouts under each cap. All caps share one set of tables, and split layers anew."""
+    if not leaders:
+        return []
+    fastest = min(leaders, key=lambda point: point.step_time_s)
+    slowest_s, effort = _WORST_SLOWDOWN * fastest.step_time_s, Effort(top=top, trials=0)
+    pace_s = np.array([slowest_s / max(axes.global_batch)])
+    ranker = Ranker.of(recipe, axes, recipe.catalog(axes), pace_s)
+    points, cap = list[Alternative](), _CAP_RATIO * fastest.use * GIB
+    while found := ranker.entries(ranker.rank(effort, slowest_s, most_bytes=cap)):
+        points += [_point(entry.candidate(0.0)) for entry in found]
+        cap = _CAP_RATIO * found[0].peak_bytes
+    return points
+
+
+def _point(found: Candidate) -> Alternative:
+    return Alternative(found.peak_bytes / GIB, found.step_time_s, _degrees(found.layout))
 
 
 def _largest(job: Job) -> Job:

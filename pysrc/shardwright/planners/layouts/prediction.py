@@ -200,9 +200,13 @@ class LayoutPlan(Plan):
 
     def alternatives(self, axes: Axes | None = None) -> Alternatives:
         """Among the layouts on `axes`, or all."""
-        size = {"gpus": self.gpus, "seq_len": self.seq_len or 1, "global_batch": self.global_batch}
         chosen = Alternative(self.peak_memory_gib, self.step_time_s)
-        return alternatives_to(chosen, self.job, axes.replace(**size) if axes else Axes(**size))
+        return alternatives_to(chosen, self.job, self.sized_axes(axes))
+
+    def sized_axes(self, axes: Axes | None = None) -> Axes:
+        """These limits, or none, at its own GPU count, length and batch."""
+        size = {"gpus": self.gpus, "seq_len": self.seq_len or 1, "global_batch": self.global_batch}
+        return axes.replace(**size) if axes else Axes(**size)
 
     def placement(self) -> list[Placed]:
         stages, ranks, placed = self.layout.stage_layers, stage_ranks(self), []
@@ -216,21 +220,29 @@ class LayoutPlan(Plan):
         return placed
 
     def launch(self) -> Launch:
+        """The first of `launches` that can be written, or else why none can."""
+        launches = self.launches().values()
+        refusals = Launch("\n".join(each.words for each in launches))
+        return next((each for each in launches if each.code), refusals)
+
+    def launches(self) -> dict[str, Launch]:
+        """For each tool that launches its framework. One with no code says why."""
         from shardwright.frameworks.exports import EXPORTS, TARGETS_OF_PROFILE
 
         name, title = self.framework.name, self.framework.title
         if name not in TARGETS_OF_PROFILE:
             others = ", ".join(TARGETS_OF_PROFILE)
-            return Launch(f"There is no export to {title}. Plan for one of: {others}.")
-        refusals = []
+            return {name: Launch(f"There is no export to {title}. Plan for one of: {others}.")}
+        launches = {}
         for target in TARGETS_OF_PROFILE[name]:
             try:
                 export = EXPORTS[target](self)
             except InputError as refusal:
-                refusals.append(str(refusal))
+                launches[target] = Launch(str(refusal))
             else:
-                return Launch(f"For {title}:", export.script(f"{target}.yaml"), export.notes)
-        return Launch("\n".join(refusals))
+                script = export.script(f"{target}.yaml")
+                launches[target] = Launch(f"For {title}:", script, export.notes)
+        return launches
 
     def to_dict(self, *, detail: bool = True) -> dict[str, Any]:
         figures = self._summary() | {"layout": self._saved_decisions()["layout"]}

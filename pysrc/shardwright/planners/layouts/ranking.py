@@ -176,9 +176,10 @@ class Ranker:
         scope: Scope = _FIRST_SPLITS,
         *,
         least_memory: bool = False,
+        most_bytes: float = np.inf,
     ) -> Ranking:
         identity = self.space.identity.astype(np.int32)
-        return self.tables.search(
+        return self.tables.under(most_bytes).search(
             weight=_weights(self.axes, self.space.settings),
             identity=identity,
             family=np.zeros_like(identity),

@@ -9,16 +9,18 @@ let known = { answerOf: null, frontier: [] };
 export async function showOverview({ question, answer, actions }) {
   const answerOf = JSON.stringify([question.job, answer.frontier_of]);
   const isKnown = known.answerOf === answerOf;
-  showTime(answer);
-  await Promise.all([
-    drawMemory(answer),
-    drawFrontier(answer, isKnown ? known.frontier : [], actions),
-  ]);
-  byId("overview").dataset.shows = answer.title;
+  // The frontier takes more searches, so the server works on it while the rest is drawn.
+  const searching = isKnown ? known : ask("frontier", question, "view");
+  const drawFirst = async () => {
+    showTime(answer);
+    const frontier = isKnown ? known.frontier : [];
+    await Promise.all([drawMemory(answer), drawFrontier(answer, frontier, actions)]);
+    byId("overview").dataset.shows = answer.title;
+  };
+  const [{ frontier }] = await Promise.all([searching, drawFirst()]);
   if (isKnown) return;
-  // The frontier takes several more searches, so it follows.
-  known = { answerOf, ...(await ask("frontier", question, "view")) };
-  await drawFrontier(answer, known.frontier, actions);
+  known = { answerOf, frontier };
+  await drawFrontier(answer, frontier, actions);
 }
 
 function showTime({ time, colours }) {
