@@ -99,6 +99,22 @@ def layer_graph(rng):
     }
 
 
+def layer_prices(rng):
+    tasks, choices, routes = number(rng, 3, 6), number(rng, 1, 3), number(rng, 1, 3)
+    layers, edges = tasks + 2, number(rng, 1, 6)
+    return {
+        "tasks": tasks,
+        "task": indices(rng.integers(1, tasks - 1, layers)),
+        "seconds": rng.random((layers, choices)),
+        "gpus": rng.integers(1, 5, (layers, choices)),
+        "budget": 3 * rng.random(layers),
+        "dst": indices(np.sort(rng.integers(1, tasks, edges))),
+        "move": rng.integers(0, 2, edges),
+        "crossings": indices(rng.integers(0, 3, edges)),
+        "send": rng.random((2, routes, choices, choices)),
+    }
+
+
 def step_tables(rng):
     graph = layer_graph(rng)
     tasks, edges = len(graph["own"]), len(graph["src"])
@@ -128,7 +144,8 @@ def curves(rng):
     rows, queries = number(rng, 1, 6), number(rng, 1, 4)
     parts = np.column_stack([np.ones((rows, 4), np.int64), 2 * np.arange(1, rows + 1)])
     asked = [[0, rows, 1, 1, number(rng, 1, 2), 1, number(rng, 1, 15)] for _ in range(queries)]
-    return {"parts": parts, "seconds": rng.random((rows, 2)), "queries": np.array(asked)}
+    timings = np.column_stack([parts, rng.random((rows, 2)).view(np.int64)])
+    return {"timings": timings, "queries": np.array(asked)}
 
 
 def tensor_moves(rng):
@@ -331,6 +348,7 @@ CALLS = {
     "propose_placements": (_core.propose_placements, proposing),
     "bound_placements": (_core.bound_placements, bounding),
     "replay_uniform": (_core.replay_uniform, uniform_steps),
+    "tables_within_budgets": (_core.tables_within_budgets, layer_prices),
     "plan_graph": (_core.plan_graph, layer_graph),
     "ShardingProblem.price": (problem_method("price"), sharding_plans),
     "ShardingProblem.least_bytes": (problem_method("least_bytes"), sharding_problem),

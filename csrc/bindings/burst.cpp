@@ -7,6 +7,7 @@
 #include "burst/chain.hpp"
 #include "burst/curves.hpp"
 #include "burst/geometry.hpp"
+#include "burst/limited.hpp"
 #include "burst/overlap/bound.hpp"
 #include "burst/overlap/proposals.hpp"
 #include "burst/overlap/replay.hpp"
@@ -89,6 +90,33 @@ Tables tables_of(const Array<Index>& width, const Array<Index>& src, const Array
             .transfer = view("transfer", transfer, {edges, routes, choices, choices})};
 }
 
+py::tuple run_tables_within_budgets(Index tasks, const Array<Index>& task,
+                                    const Array<Seconds>& seconds, const Array<std::int64_t>& gpus,
+                                    const Array<Seconds>& budget, const Array<Index>& dst,
+                                    const Array<std::int64_t>& move, const Array<Index>& crossings,
+                                    const Array<Seconds>& send) {
+    const py::ssize_t layers = length(task, 0), edges = length(dst, 0);
+    const py::ssize_t choices = length(seconds, 1), routes = length(send, 1);
+    const Prices prices{std::size_t(choices),
+                        std::size_t(routes),
+                        view("task", task),
+                        view("seconds", seconds, {layers, choices}),
+                        view("gpus", gpus, {layers, choices}),
+                        view("budget", budget, {layers}),
+                        view("dst", dst),
+                        view("move", move, {edges}),
+                        view("crossings", crossings, {edges}),
+                        view("send", send, {any, routes, choices, choices})};
+    if (tasks < 2 || tasks > layers + 2) reject("tasks is ", tasks, ", for ", layers, " layers");
+    if (1.0 * edges * routes * choices * choices > max_table_entries) {
+        reject("the transfers have more than ", max_table_entries, " entries");
+    }
+    Array<Index> width({py::ssize_t(tasks), choices});
+    Array<Seconds> own({py::ssize_t(tasks), choices}), transfer({edges, routes, choices, choices});
+    fill_within_budgets(prices, writable(width), writable(own), writable(transfer));
+    return py::make_tuple(width, own, transfer);
+}
+
 py::tuple run_plan_graph(const Array<Index>& width, const Array<Seconds>& own,
                          const Array<Index>& src, const Array<Index>& dst,
                          const Array<Seconds>& transfer, Index gpus, Index domain_size,
@@ -117,15 +145,13 @@ std::span<const Record> records(const char* name, const Array<Value>& array,
 template <class Record>
 constexpr py::ssize_t fields = sizeof(Record) / sizeof(double);
 
-py::tuple run_read_curves(const Array<std::int64_t>& parts, const Array<Seconds>& seconds,
-                          const Array<std::int64_t>& queries) {
-    const auto measured = records<Part>("parts", parts, {any, fields<Part>});
-    const auto times = records<PassTimes>("seconds", seconds, {std::ssize(measured), 2});
+/// `timings` holds the bits of its two times in whole numbers, so that no column is copied.
+py::tuple run_read_curves(const Array<std::int64_t>& timings, const Array<std::int64_t>& queries) {
+    const auto measured = records<Timing>("timings", timings, {any, fields<Timing>});
     const auto asked = records<CurveQuery>("queries", queries, {any, fields<CurveQuery>});
     Array<Seconds> found({std::ssize(asked), py::ssize_t{2}});
     Array<Index> origin(std::ssize(asked));
-    read_curves(measured, times, asked,
-                {reinterpret_cast<PassTimes*>(found.mutable_data()), asked.size()},
+    read_curves(measured, asked, {reinterpret_cast<PassTimes*>(found.mutable_data()), asked.size()},
                 writable(origin));
     return py::make_tuple(found, origin);
 }
@@ -227,13 +253,15 @@ void bind_burst(py::module_& module) {
     module.def("solve_chain", &run_solve_chain, py::arg("node_cost"), py::arg("edge_cost"));
     module.def("schedule_branches", &run_schedule_branches, py::arg("step_cost"), py::arg("width"),
                py::arg("exit_cost"), py::arg("gpus"), py::arg("work_cap"));
-    module.def("read_curves", &run_read_curves, py::arg("parts"), py::arg("seconds"),
-               py::arg("queries"));
+    module.def("read_curves", &run_read_curves, py::arg("timings"), py::arg("queries"));
     module.def("moved_values", &run_moved_values, py::arg("moves"), py::arg("splits"));
     def_on_step(module, "propose_placements", &run_propose, "room", "limits", "most_held", "cutoff",
                 "work_cap");
     def_on_step(module, "bound_placements", &run_bound, "limit", "most_held", "known");
     module.def("replay_uniform", &run_replay_uniform, py::arg("passes"), py::arg("bucket"));
+    module.def("tables_within_budgets", &run_tables_within_budgets, py::arg("tasks"),
+               py::arg("task"), py::arg("seconds"), py::arg("gpus"), py::arg("budget"),
+               py::arg("dst"), py::arg("move"), py::arg("crossings"), py::arg("send"));
     module.def("plan_graph", &run_plan_graph, py::arg("width"), py::arg("own"), py::arg("src"),
                py::arg("dst"), py::arg("transfer"), py::arg("gpus"), py::arg("domain_size"),
                py::arg("work_cap"));

@@ -14,19 +14,18 @@ struct Reading {
 
 /// The measurements of one way to cut a layer, by batch.
 struct Curve {
-    std::span<const Part> parts;
-    std::span<const PassTimes> times;
+    std::span<const Timing> rows;
 
-    Index size() const { return parts.size(); }
-    double batch(Index row) const { return parts[row].batch; }
+    Index size() const { return rows.size(); }
+    double batch(Index row) const { return rows[row].part.batch; }
+    const PassTimes& times(Index row) const { return rows[row].times; }
 
     Curve cut_as(const Part& wanted) const {
-        const auto alike = [&](const Part& part) {
-            return std::ranges::equal(part.ways, wanted.ways);
+        const auto alike = [&](const Timing& row) {
+            return std::ranges::equal(row.part.ways, wanted.ways);
         };
-        const auto first = std::ranges::find_if(parts, alike);
-        const auto end = std::find_if_not(first, parts.end(), alike);
-        return {{first, end}, times.subspan(first - parts.begin(), end - first)};
+        const auto first = std::ranges::find_if(rows, alike);
+        return {{first, std::find_if_not(first, rows.end(), alike)}};
     }
 };
 
@@ -40,17 +39,17 @@ Seconds extend(double near, Seconds near_time, double far, Seconds far_time, dou
 /// Linear between the measured batches, and along the nearest trend beyond them.
 Reading read(const Curve& curve, double batch) {
     Index fitting = 0;
-    while (fitting < curve.size() && curve.times[fitting].forward < infinity) ++fitting;
+    while (fitting < curve.size() && curve.times(fitting).forward < infinity) ++fitting;
     if (fitting == 0 || (fitting < curve.size() && batch >= curve.batch(fitting))) {
         return {{infinity, infinity}, measured};
     }
     Index above = 0;
     while (above < fitting - 1 && curve.batch(above) < batch) ++above;
     const double near = curve.batch(above);
-    const auto [forward, backward] = curve.times[above];
+    const auto [forward, backward] = curve.times(above);
     if (near == batch) return {{forward, backward}, measured};
     if (above > 0 && near > batch) {
-        const PassTimes below = curve.times[above - 1];
+        const PassTimes below = curve.times(above - 1);
         const double weight = (batch - curve.batch(above - 1)) / (near - curve.batch(above - 1));
         return {{below.forward + weight * (forward - below.forward),
                  below.backward + weight * (backward - below.backward)},
@@ -64,15 +63,15 @@ Reading read(const Curve& curve, double batch) {
            curve.batch(far) < near * 2) {
         far += step;
     }
-    return {{extend(near, forward, curve.batch(far), curve.times[far].forward, batch),
-             extend(near, backward, curve.batch(far), curve.times[far].backward, batch)},
+    return {{extend(near, forward, curve.batch(far), curve.times(far).forward, batch),
+             extend(near, backward, curve.batch(far), curve.times(far).backward, batch)},
             extrapolated};
 }
 
-void check(std::span<const Part> parts, std::span<const PassTimes> times) {
-    for (std::size_t row = 0; row < parts.size(); ++row) {
-        const auto [forward, backward] = times[row];
-        if (parts[row].batch < 1 || !(forward >= 0 && backward >= 0) ||
+void check(std::span<const Timing> timings) {
+    for (std::size_t row = 0; row < timings.size(); ++row) {
+        const auto [forward, backward] = timings[row].times;
+        if (timings[row].part.batch < 1 || !(forward >= 0 && backward >= 0) ||
             (forward < infinity) != (backward < infinity)) {
             reject("measurement ", row, " needs a batch from 1, and two times from 0 or two inf");
         }
@@ -81,16 +80,16 @@ void check(std::span<const Part> parts, std::span<const PassTimes> times) {
 
 }  // namespace
 
-void read_curves(std::span<const Part> parts, std::span<const PassTimes> times,
-                 std::span<const CurveQuery> queries, std::span<PassTimes> found,
-                 std::span<Index> origin) {
-    check(parts, times);
+void read_curves(std::span<const Timing> timings, std::span<const CurveQuery> queries,
+                 std::span<PassTimes> found, std::span<Index> origin) {
+    check(timings);
     for (std::size_t at = 0; at < queries.size(); ++at) {
         const auto& [first, end, part] = queries[at];
-        if (first < 0 || first > end || end > std::ssize(parts)) {
-            reject("query ", at, " is of rows ", first, " to ", end, "; there are ", parts.size());
+        if (first < 0 || first > end || end > std::ssize(timings)) {
+            reject("query ", at, " is of rows ", first, " to ", end, "; there are ",
+                   timings.size());
         }
-        const Curve all{parts.subspan(first, end - first), times.subspan(first, end - first)};
+        const Curve all{timings.subspan(first, end - first)};
         Reading reading{{0, 0}, unmeasured};
         if (const Curve own = all.cut_as(part); own.size()) {
             reading = read(own, part.batch);

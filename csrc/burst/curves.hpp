@@ -18,6 +18,11 @@ struct PassTimes {
     Seconds backward;
 };
 
+struct Timing {
+    Part part;
+    PassTimes times;
+};
+
 /// A part of the layer whose measurements are the rows from `first` up to `end`.
 struct CurveQuery {
     std::int64_t first;
@@ -31,8 +36,7 @@ enum Origin : Index { unmeasured, measured, interpolated, extrapolated, whole_la
 /// Reads each part's times off its layer's measurements, which are sorted by ways and batch. A
 /// part that ran out of memory takes `infinity`. One whose ways were not measured gets the whole
 /// layer's times, or else 0.
-void read_curves(std::span<const Part> parts, std::span<const PassTimes> times,
-                 std::span<const CurveQuery> queries, std::span<PassTimes> found,
-                 std::span<Index> origin);
+void read_curves(std::span<const Timing> timings, std::span<const CurveQuery> queries,
+                 std::span<PassTimes> found, std::span<Index> origin);
 
 }  // namespace shardwright::burst

@@ -23,7 +23,7 @@ def schedule_branches(
     work_cap: int,
 ) -> tuple[float, list[_Indices], list[_Floats], bool, float]: ...
 def read_curves(
-    parts: NDArray[np.int64], seconds: _Floats, queries: NDArray[np.int64]
+    timings: NDArray[np.int64], queries: NDArray[np.int64]
 ) -> tuple[_Floats, _Indices]: ...
 def moved_values(moves: NDArray[np.int64], splits: NDArray[np.int64]) -> _Floats: ...
 def propose_placements(
@@ -59,6 +59,17 @@ def bound_placements(
     known: float,
 ) -> float: ...
 def replay_uniform(passes: _Floats, bucket: _Indices) -> _Floats: ...
+def tables_within_budgets(
+    tasks: int,
+    task: _Indices,
+    seconds: _Floats,
+    gpus: NDArray[np.int64],
+    budget: _Floats,
+    dst: _Indices,
+    move: NDArray[np.int64],
+    crossings: _Indices,
+    send: _Floats,
+) -> tuple[_Indices, _Floats, _Floats]: ...
 def plan_graph(
     width: _Indices,
     own: _Floats,

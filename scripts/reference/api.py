@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import re
 from collections.abc import Iterable, Iterator
 from types import ModuleType
 
@@ -188,7 +189,7 @@ def _member(of: Definition, types: Types) -> tuple[str, str]:
     match of.node:
         case ast.FunctionDef(decorator_list=decorators):
             arguments, result = _signature(of, types)
-            if any("property" in ast.unparse(each) for each in decorators):
+            if any(re.search("property|^of_", ast.unparse(each)) for each in decorators):
                 code = f"{of.name}: {result}"
             else:
                 code = f"{of.name}({', '.join(arguments)})" + f" -> {result}" * (result != "None")

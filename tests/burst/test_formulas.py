@@ -9,7 +9,12 @@ import shardwright
 from shardwright import GraphBuilder, InputError, NothingFitsError, load_hardware
 from shardwright.costs import Collective, Costs
 from shardwright.costs.layers import Origin
-from shardwright.models.graph import Timing
+from shardwright.models.graph import Timing, load_graph
+from shardwright.planners.burst import formulas
+from shardwright.planners.burst.job import BurstJob
+from shardwright.planners.burst.splits import candidate_splits
+from shardwright.planners.burst.tables import fill_tables
+from shardwright.planners.burst.wiring import wire
 
 plan_burst = partial(shardwright.plan_burst, overlap=False)
 
@@ -144,3 +149,16 @@ def test_batches_that_ran_out_of_memory_are_avoided():
     assert (plan.step_time_s, plan.layers[0].one_gpu_s) == (2, 8)
     with pytest.raises(NothingFitsError, match=r"layer 0 \(big\) ran out of memory"):
         plan_burst(net.build(), gpus=2, global_batch=8)
+
+
+@pytest.mark.parametrize("links", [{"gpu": "h100"}, {"gpu": "mi300x"}, {"network_gbps": 77}])
+def test_repeated_calls_fill_the_first_calls_tables_to_the_last_bit(links):
+    """The later ones take their collectives from a tape."""
+    formulas._collective.cache_clear()
+    said = {"gpus": 16, "global_batch": 8, "splits": "sample,filter", "overlap": False}
+    job = BurstJob.of(load_graph("vgg16"), **said, **links)
+    splits = candidate_splits(job.limits)[:, ::3].copy()
+    first, *_, last = (fill_tables(job, wire(job.graph), splits) for _ in range(12))
+    assert formulas._collective(Collective.ALL_REDUCE, job.costs.links)._tape is not None
+    assert np.array_equal(first.own, last.own)
+    assert np.array_equal(first.transfer, last.transfer)

@@ -5,7 +5,7 @@ import pytest
 import shardwright as sw
 from shardwright.costs.account import Account
 from shardwright.costs.units import UnitLayout
-from shardwright.job.job import chain_of
+from shardwright.job.setup import chain_of
 from shardwright.models.transformer import MODELS
 from shardwright.models.tuned import UNSPLIT
 

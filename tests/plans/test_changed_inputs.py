@@ -8,7 +8,7 @@ import pytest
 
 import shardwright as sw
 from shardwright.hardware import Fit
-from shardwright.job.job import SOURCES
+from shardwright.job.given import SOURCES
 from shardwright.job.layout import AXES, JobSize
 from shardwright.job.settings import ALIASES, SETTINGS, Options
 from shardwright.planners.burst.job import BurstJob

@@ -63,6 +63,9 @@ class Origin(IntEnum):
     """This split was not measured: the whole layer's time is scaled as in the hardware model."""
 
 
+_NEEDS_MODEL = np.array([origin in (Origin.MODEL, Origin.SCALED) for origin in Origin])
+
+
 def largest_share(size: Numbers, ways: Numbers) -> Numbers:
     return np.ceil(size / ways) / size
 
@@ -180,9 +183,9 @@ def layer_time(layer: Numbers, timings: Numbers, part: Part, rates: KernelRates)
     """
     rows = layer["first_timing"], layer["end_timing"]
     forward_s, backward_s, origin = read_curves(timings, *rows, *part[1:], part.batch)
-    modelled, scaled = origin == Origin.MODEL.value, origin == Origin.SCALED.value
-    if not (modelled | scaled).any():
+    if not np.count_nonzero(_NEEDS_MODEL.take(origin)):
         return LayerTimes(forward_s, backward_s, origin)
+    modelled, scaled = origin == Origin.MODEL.value, origin == Origin.SCALED.value
     own_s = model_time(layer, part, rates)
     if scaled.any():
         whole_s = model_time(layer, Part(part.batch), rates)[0]

@@ -18,11 +18,12 @@ _NOT_FOR_GRAPHS = {
         "Leave it out, or give a transformer by name.",
     ),
 }
+_DEFAULTS = {name: Recipe.model_fields[name].default for name in _NOT_FOR_GRAPHS}
 
 
 def check_graph_recipe(name: str, recipe: Recipe, given: Container[str]) -> None:
     for setting, fix in _NOT_FOR_GRAPHS.items():
-        if (value := getattr(recipe, setting)) != Recipe.model_fields[setting].default:
+        if (value := getattr(recipe, setting)) != _DEFAULTS[setting]:
             raise InputError(
                 f"{setting} is {value!r}, but {name} is a layer graph, which is priced as it was "
                 f"recorded. {fix}"

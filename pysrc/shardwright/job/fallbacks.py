@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from shardwright.hardware import Hardware
+from shardwright.job.declaring import plain_name
 from shardwright.job.framework import Behaviour
 from shardwright.job.settings import Recipe
 
@@ -14,7 +15,8 @@ def fallbacks(gpu: Hardware, behaviour: Behaviour, stated: Mapping[str, Any]) ->
     """Settings of the recipe. What was asked for outright stays, to be refused."""
     taken = {}
     # Mixed precision names no format, so it means whichever the GPU has.
-    if "bf16" in gpu.lacks and str(stated.get("precision", "mixed")).lower() in ("mixed", "amp"):
+    precision = str(plain_name(stated.get("precision", "mixed")))
+    if "bf16" in gpu.lacks and precision in ("mixed", "amp"):
         taken["precision"] = "fp16"
     usual_flash = behaviour.attention == "flash" and "attention" not in stated
     if "flash_attention" in gpu.lacks and usual_flash:

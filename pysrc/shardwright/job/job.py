@@ -1,30 +1,20 @@
 """What is trained, on what, and with which software."""
 
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import numpy as np
 from pydantic import ConfigDict
 
-from shardwright.errors import InputError, suggestion
+from shardwright.errors import InputError
 from shardwright.files.checked import Checked
-from shardwright.hardware import (
-    GPUS,
-    Calibration,
-    Fit,
-    Hardware,
-    OpTimes,
-    load_hardware,
-)
-from shardwright.hardware.calibration import shared_calibration
-from shardwright.hardware.cost_model import UsedCostModel, cost_model_notes
-from shardwright.hardware.mixed import MixedCluster, Pool, load_cluster
-from shardwright.hardware.spec import MIXED_ONLY_FOR, sold_with
+from shardwright.hardware import GPUS
+from shardwright.hardware.cost_model import cost_model_notes
+from shardwright.hardware.mixed import Pool
+from shardwright.hardware.spec import MIXED_ONLY_FOR
 from shardwright.job import idle, notes
-from shardwright.job.calibrated import Calibrated, calibrated_constants, on_host
 from shardwright.job.checks import (
     check_encoder,
     check_graph_recipe,
@@ -32,36 +22,15 @@ from shardwright.job.checks import (
     check_transformer_recipe,
 )
 from shardwright.job.fallbacks import fallback_notes, fallbacks
-from shardwright.job.framework import (
-    ADAPTER_FRAMEWORK,
-    DEFAULT_FRAMEWORK,
-    GRAPH_FRAMEWORK,
-    Constants,
-    Framework,
-    resolve_framework,
-)
-from shardwright.job.implied import method_of, recipe_of
+from shardwright.job.given import COMMON, SAME_FIGURE, counted
 from shardwright.job.layout import JobSize
 from shardwright.job.ranges import Errors, Kind, errors_of
 from shardwright.job.room import Room
-from shardwright.job.settings import ALIASES, Cluster, Recipe, Restated, Said
-from shardwright.job.tuned_chain import kernels_of, model_targets, second_model, tuned_chain
-from shardwright.models.graph import LayerGraph, Precision
-from shardwright.models.graph.folding import FoldedGraph, folded
+from shardwright.job.settings import Cluster, Recipe
+from shardwright.job.setup import Setup
 from shardwright.models.loading import AnyModel
-from shardwright.models.model import Model, Unit
-from shardwright.models.parts import Kernels
-from shardwright.models.storage import Quantization
-from shardwright.models.transformer import Transformer, load_model
+from shardwright.models.model import Model
 from shardwright.models.tuned import trainable_parameters, training_flops_per_token
-
-SOURCES = ("gpu", "framework", "calibration", "op_times", "cost_model", "teacher")
-"""Inputs that are files or objects, not plain values."""
-
-
-class _Objects(Checked):
-    op_times: OpTimes | None = None
-    cost_model: UsedCostModel = None
 
 
 class AllSettings(Checked):
@@ -71,19 +40,11 @@ class AllSettings(Checked):
 
 
 @dataclass(frozen=True, eq=False)
-class Job:
+class Job(Setup):
     """A model and what the user said of its training. All else is worked out from those two.
 
     A planner subclasses it to give its defaults and its own settings.
     """
-
-    model: AnyModel
-    given: Mapping[str, Any]
-    """Keywords as they were given, with what their files held."""
-    default_framework: Framework | None = None
-    """Stands in while none is named. An old plan may hold the default one with changes."""
-
-    own_settings: ClassVar[tuple[type[Checked], ...]] = ()
 
     @classmethod
     def of(cls, model: AnyModel, **keywords: Any) -> Self:
@@ -91,42 +52,15 @@ class Job:
 
     def changed(self, **changes: Any) -> Self:
         """The job with these said too. None takes back what was said of a shared setting."""
-        given = dict(self.given)
-        own = [name for group in self.own_settings for name in group.model_fields]
-        for spelt, value in changes.items():
-            name = ALIASES.get(spelt, spelt)
-            if name not in _SHARED and name not in own:
-                raise InputError(f"unknown option {spelt!r}. {suggestion(spelt, [*_SHARED, *own])}")
-            if name != spelt and changes.get(name) is not None:
-                raise InputError(f"{spelt} is another name for {name}; give only one of them.")
-            if value is not None and (other := _SAME_FIGURE.get(name)):
-                if changes.get(other) is not None:
-                    raise InputError(f"{name} and {other} give the same figure; keep one of them.")
-                given.pop(other, None)
-            if name == "gpu" and value is not None:
-                given[name], count = load_cluster(value)
-                if count is not None:
-                    given["gpus"] = _counted(changes.get("gpus"), count)
-            elif name == "gpus" and value is None and isinstance(given.get("gpu"), MixedCluster):
-                continue
-            elif value is not None or name not in _SHARED:
-                given[name] = loaded(name, value)
-            elif name in self.given:
-                given.pop(name, None)
-        job = replace(self, given=given)
+        job = type(self)(self.model, self._given_with(changes), self.default_framework)
         job.check()
         return job
 
     def with_said(self, keywords: Mapping[str, Any]) -> Self:
         """The same for a caller's keywords, where None says nothing of a shared setting."""
         return self.changed(
-            **{k: v for k, v in keywords.items() if v is not None or k not in _SHARED}
+            **{k: v for k, v in keywords.items() if v is not None or k not in COMMON}
         )
-
-    @property
-    def defaults(self) -> Mapping[str, Any]:
-        """The planner's, where they are not those of the settings or the framework."""
-        return {}
 
     def require_training(self) -> None:
         if self.recipe.forward_only:
@@ -145,7 +79,7 @@ class Job:
             self.require_training()
             check_graph_recipe(self.model.name, self.recipe, self.given)
         if self.mix:
-            _counted(self.given.get("gpus"), self.mix.gpus)
+            counted(self.given.get("gpus"), self.mix.gpus)
             if "gpu_mem_gb" in self.given:
                 raise InputError(
                     f"gpu_mem_gb is for one kind of GPU, but gpu is {self.gpu.name}. Leave it out, "
@@ -167,11 +101,6 @@ class Job:
         if self.mix:
             raise InputError(f"gpu is {self.gpu.name}; name one kind. {MIXED_ONLY_FOR}")
 
-    def stated(self, group: type[Checked]) -> dict[str, Any]:
-        """The fields of `group` that the user or the planner gave."""
-        known = {**self.defaults, **self.given}
-        return {name: known[name] for name in group.model_fields if name in known}
-
     @cached_property
     def size(self) -> JobSize:
         size, model = JobSize(**self.stated(JobSize)), self.model
@@ -182,26 +111,6 @@ class Job:
                 f"{size.seq_len}. Give a mean of at most that."
             )
         return size
-
-    @cached_property
-    def chain(self) -> Model | FoldedGraph:
-        """The model as units."""
-        if isinstance(self.model, LayerGraph):
-            return folded(self.model)
-        chain = chain_of(self.model)
-        if self.recipe.targets:
-            chain = chain.model_copy(update={"checkpoint": self.model.checkpoint})
-        if self._encoders:
-            chain = chain.replace(encoder_tokens=self.recipe.encoder_tokens)
-        if self.recipe.mtp_layers:
-            chain = chain.with_mtp_layers(self.recipe.mtp_layers)
-        return tuned_chain(chain, self.recipe, self.framework.behaviour)
-
-    @cached_property
-    def second_model(self) -> Model | None:
-        assert isinstance(self.chain, Model)
-        teacher = self.given.get("teacher")
-        return second_model(self.chain, self.recipe, teacher and chain_of(teacher))
 
     def sample_tokens(self, seq_len: Any) -> Any:
         """The tokens that one sample holds on average."""
@@ -216,10 +125,6 @@ class Job:
         second = self.second_model
         added = second.forward_flops_per_token(length) if second else 0
         return training_flops_per_token(chain, length) + added
-
-    @cached_property
-    def kernels(self) -> Kernels:
-        return kernels_of(self.recipe, self.framework.behaviour)
 
     @cached_property
     def trainable_parameters(self) -> int:
@@ -239,49 +144,10 @@ class Job:
         """None in a search, which has it as an axis."""
         return self.size.seq_len if {"seq_len", "global_batch"} <= self.given.keys() else None
 
-    @property
-    def _encoders(self) -> tuple[Unit, ...]:
-        return () if isinstance(self.model, LayerGraph) else chain_of(self.model).encoders
-
-    @cached_property
-    def gpu(self) -> Hardware:
-        """As its file has it. For a mixed cluster, what its kinds have in common."""
-        if self.mix:
-            return self.mix.as_one()
-        if (gpu := self.given.get("gpu", self.defaults.get("gpu"))) is None:
-            raise InputError("gpu is missing; name one, such as h100, or give a saved plan.")
-        return sold_with(load_hardware(gpu), self._restated.gpu_mem_gb)
-
-    @cached_property
-    def _restated(self) -> Restated:
-        return Restated(**self.stated(Restated))
-
-    @cached_property
-    def hardware(self) -> Hardware:
-        """With the calibration's links, and the user's figures on top."""
-        return MixedCluster(self.pools).as_one() if self.mix else self._with_figures(self.gpu)
-
-    def _with_figures(self, gpu: Hardware) -> Hardware:
-        figures = dict(Cluster(**self.stated(Cluster)))
-        if of_node := self._restated.node_network_gbps:
-            figures["network_gbps"] = of_node / (figures["gpus_per_node"] or gpu.gpus_per_node)
-        return load_hardware(self.calibration.applied_to(gpu), **figures)
-
-    @property
-    def mix(self) -> MixedCluster | None:
-        gpu = self.given.get("gpu")
-        return gpu if isinstance(gpu, MixedCluster) else None
-
-    @property
-    def is_mixed(self) -> bool:
-        return self.mix is not None
-
     @cached_property
     def pools(self) -> tuple[Pool, ...]:
         """Each kind of GPU, as `hardware` has it, and how many there are."""
-        if not self.mix:
-            return (Pool(self.hardware, self.size.gpus),)
-        return tuple(Pool(self._with_figures(gpu), size) for gpu, size in self.mix.pools)
+        return self._mixed_pools if self.mix else (Pool(self.hardware, self.size.gpus),)
 
     @property
     def by_gpu(self) -> tuple[Self, ...]:
@@ -297,110 +163,8 @@ class Job:
         )
 
     @property
-    def _kinds(self) -> list[Hardware]:
-        return [pool.gpu for pool in self.mix.pools] if self.mix else [self.gpu]
-
-    @property
     def cluster_title(self) -> str:
         return " + ".join(f"{size:,} × {gpu.name}" for gpu, size in self.pools)
-
-    @property
-    def calibration(self) -> Calibration:
-        return self.given.get("calibration") or _UNCALIBRATED
-
-    @property
-    def framework(self) -> Framework:
-        return self._framework[0]
-
-    @property
-    def framework_named(self) -> bool:
-        """If not, a schedule or mode that the default framework lacks is priced, with a note."""
-        return "framework" in self.given
-
-    @cached_property
-    def _framework(self) -> tuple[Framework, tuple[str, ...]]:
-        adapts = method_of(Said(**self.stated(Recipe))) != "full"
-        if (named := self.given.get("framework", self.default_framework)) is not None:
-            return resolve_framework(named, adapts=adapts)
-        if adapts:
-            return resolve_framework(ADAPTER_FRAMEWORK)
-        if usual := self.defaults.get("framework"):
-            return resolve_framework(usual)
-        if isinstance(self.model, LayerGraph):
-            return resolve_framework(GRAPH_FRAMEWORK)
-        for fit in filter(None, (self.calibration.closest_fit(gpu.name) for gpu in self._kinds)):
-            framework, notes = resolve_framework(fit.framework)
-            note = f"No framework was named, so the calibration's ({fit.framework}) is used."
-            return framework, (*notes, note)
-        return resolve_framework(DEFAULT_FRAMEWORK)
-
-    @cached_property
-    def recipe(self) -> Recipe:
-        stated = self.stated(Recipe) | self._fallbacks
-        if self._restated.fsdp_mixed_precision == "pure":
-            stated.setdefault("gradient_precision", "bf16")
-        if self._encoders and not isinstance(self.model, LayerGraph):
-            stated.setdefault("encoder_tokens", chain_of(self.model).encoder_tokens)
-        if self.framework.behaviour.runs_peft and not isinstance(self.model, LayerGraph):
-            source = self.model.checkpoint
-            if not (source.has_sdpa or source.has_flash) and "attention" not in self.given:
-                stated["attention"] = "unfused"
-        recipe = recipe_of(
-            stated,
-            self.framework.behaviour,
-            self.quantization,
-            has_microscaling=all(gpu.has_microscaling for gpu in self._kinds),
-        )
-        if (
-            recipe.targets
-            and "lora_targets" not in stated
-            and not isinstance(self.model, LayerGraph)
-        ):
-            has = model_targets(chain_of(self.model))
-            return recipe.replace(lora_targets=has or recipe.lora_targets)
-        return recipe
-
-    @property
-    def quantization(self) -> Quantization | None:
-        return None if isinstance(self.model, LayerGraph) else self.model.quantization
-
-    @property
-    def _fallbacks(self) -> dict[str, Any]:
-        return fallbacks(self.gpu, self.framework.behaviour, self.stated(Recipe))
-
-    @property
-    def graph_precision(self) -> Precision:
-        return "fp32" if self.recipe.precision == "fp32" else "mixed"
-
-    @cached_property
-    def cost_model(self) -> UsedCostModel:
-        return _Objects(**self.stated(_Objects)).cost_model
-
-    @cached_property
-    def _calibrated(self) -> Calibrated:
-        calibration = self.calibration
-        if "op_times" in self.given:
-            calibration = calibration.replace(op_times=self.given["op_times"])
-        return Calibrated.of(calibration, self.model, self.gpu, self.framework, self.recipe)
-
-    @property
-    def fit(self) -> Fit | None:
-        return self._calibrated.fit
-
-    @property
-    def op_times(self) -> OpTimes | None:
-        return self._calibrated.op_times
-
-    @cached_property
-    def constants(self) -> Constants:
-        """The framework's, after calibration, on this host."""
-        own = self.framework.constants
-        # `step_overhead_ms` was fitted to the trainers of language models.
-        is_bare = isinstance(self.model, LayerGraph) and not self.model.embeds_tokens
-        if is_bare and own.graph_overhead_ms is not None:
-            overhead_ms = min(own.step_overhead_ms, own.graph_overhead_ms)
-            own = own.model_copy(update={"step_overhead_ms": overhead_ms})
-        return on_host(calibrated_constants(own, self.fit), self.gpu, self.recipe)
 
     @property
     def kind(self) -> Kind:
@@ -443,7 +207,7 @@ class Job:
         """What the user left unsaid and the result depends on, with the values taken."""
         taken = {"gpu": self.gpu.name, "framework": self.framework.name}
         taken |= {name: self.values[name] for name in (*Cluster.model_fields, *Recipe.model_fields)}
-        left_out = {*self.given, *self.without_effect, *map(_SAME_FIGURE.get, self.given)}
+        left_out = {*self.given, *self.without_effect, *map(SAME_FIGURE.get, self.given)}
         return {name: v for name, v in taken.items() if name not in left_out and v is not None}
 
     @property
@@ -506,42 +270,3 @@ class Job:
         hardware = self.pools if self.mix else self.hardware
         models = self.model, self.given.get("teacher")
         return (type(self), *models, self.stated(JobSize), hardware, *software, own)
-
-
-_UNCALIBRATED = Calibration.model_construct()
-_SHARED = dict.fromkeys(
-    (
-        *JobSize.model_fields,
-        *SOURCES,
-        *Cluster.model_fields,
-        *Restated.model_fields,
-        *Recipe.model_fields,
-    )
-)
-_SAME_FIGURE = {"network_gbps": "node_network_gbps", "node_network_gbps": "network_gbps"}
-
-
-def chain_of(model: Transformer | Model) -> Model:
-    return model.chain if isinstance(model, Transformer) else model
-
-
-def _counted(gpus: Any, count: int) -> int:
-    if gpus not in (None, count):
-        raise InputError(
-            f"gpus is {gpus!r}, but the counts in gpu add up to {count}; leave it out."
-        )
-    return count
-
-
-def loaded(name: str, value: Any) -> Any:
-    """What a job keeps of a keyword."""
-    if name == "calibration":
-        return shared_calibration(value)
-    if name == "teacher":
-        if not isinstance(value, Transformer | Model | str | os.PathLike):
-            raise InputError(f"teacher is {value!r}; give a transformer, by name or as a config.")
-        return load_model(value)
-    if name == "framework":
-        framework, doubts = resolve_framework(value)
-        return value if doubts else framework
-    return value

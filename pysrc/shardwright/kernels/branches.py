@@ -14,6 +14,9 @@ from shardwright.kernels.arrays import Floats, Indices, as_floats, as_indices
 DEFAULT_WORK_CAP = _core.DEFAULT_WORK_CAP
 MAX_TABLE_ENTRIES = _core.MAX_TABLE_ENTRIES
 
+tables_within_budgets = _core.tables_within_budgets
+"""Three arrays of `GraphTables`, from those of `Prices` in csrc/burst/limited.hpp."""
+
 _Row = TypeVar("_Row")
 
 

@@ -49,6 +49,6 @@ def read_curves(timings: NDArray[Any], *query: Any) -> tuple[Floats, Floats, Ind
     queries = np.empty((*shape, len(query)), np.int64)
     for at, column in enumerate(query):
         queries[..., at] = column
-    parts, seconds = timings.view(np.int64).reshape(-1, 7), timings.view(np.float64).reshape(-1, 7)
-    found, origin = _core.read_curves(parts[:, :5], seconds[:, 5:], queries.reshape(-1, len(query)))
+    rows = np.frombuffer(timings, np.int64).reshape(-1, 7)
+    found, origin = _core.read_curves(rows, queries.reshape(-1, len(query)))
     return found[:, 0].reshape(shape), found[:, 1].reshape(shape), origin.reshape(shape)

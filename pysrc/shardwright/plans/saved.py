@@ -12,7 +12,8 @@ from shardwright.files.text import PathLike
 from shardwright.hardware import GPUS, Calibration, Hardware, OpTimes, load_hardware
 from shardwright.hardware.cost_model import UsedCostModel
 from shardwright.job.framework import FRAMEWORKS, Framework, load_framework
-from shardwright.job.job import SOURCES, Job
+from shardwright.job.given import SOURCES
+from shardwright.job.job import Job
 from shardwright.models.checkpoint import Checkpoint
 from shardwright.models.graph import LayerGraph
 from shardwright.models.loading import AnyModel

@@ -22,7 +22,7 @@ from shardwright.frameworks.torchtitan.settings import (
     read_settings,
 )
 from shardwright.job.framework import Framework, load_framework
-from shardwright.job.job import chain_of
+from shardwright.job.setup import chain_of
 from shardwright.models.transformer import load_model
 
 

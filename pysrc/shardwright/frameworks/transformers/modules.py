@@ -7,7 +7,8 @@ from typing import Any
 from shardwright.frameworks.result import Account
 from shardwright.frameworks.transformers import names
 from shardwright.frameworks.transformers.names import Linears
-from shardwright.job.job import Job, chain_of
+from shardwright.job.job import Job
+from shardwright.job.setup import chain_of
 from shardwright.job.tuned_chain import model_targets
 from shardwright.models import parts
 from shardwright.models.families.family import TEXT_ALONE

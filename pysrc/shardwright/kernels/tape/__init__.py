@@ -13,8 +13,9 @@ would, to the last bit.
 {'y': array([10., 25., 10.]), 'holds': array([1., 1., 0.])}
 """
 
+from shardwright.kernels.tape.formulas import RepeatedFormula
 from shardwright.kernels.tape.recorder import Recorder
 from shardwright.kernels.tape.running import Tape, Text
 from shardwright.kernels.tape.values import Traced, TracedArray, is_traced
 
-__all__ = ["Recorder", "Tape", "Text", "Traced", "TracedArray", "is_traced"]
+__all__ = ["Recorder", "RepeatedFormula", "Tape", "Text", "Traced", "TracedArray", "is_traced"]

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -78,6 +79,16 @@ class Tape:
             name: found[span].reshape(shape) if shape else found.item(span.start)
             for name, span, shape in self._spans
         }
+
+    def run_each(self, inputs: Sequence[Any], shape: tuple[int, ...]) -> Floats:
+        """The first output, for each entry of some small arrays that broadcast to `shape`."""
+        registers = self._fresh(prod(shape))
+        shaped = registers.reshape(-1, *shape)
+        for at, numbers in enumerate(inputs):
+            shaped[at] = numbers
+        self._run(registers)
+        result: Floats = shaped[self._outputs.item(0)].copy()
+        return result
 
     def _fresh(self, rows: int) -> Floats:
         registers = np.empty((self._registers, rows))

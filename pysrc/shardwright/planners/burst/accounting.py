@@ -21,7 +21,7 @@ from shardwright.planners.burst.schedule import PlannedLayer, highest_amplificat
 from shardwright.planners.burst.search import Found
 from shardwright.planners.burst.tables import ROUNDING
 from shardwright.planners.burst.units import units_of
-from shardwright.plans.plan import GpuSpan
+from shardwright.plans import plan
 from shardwright.timeline import TaskGraph
 
 
@@ -36,7 +36,7 @@ class Schedule(Protocol):
     def layers(self) -> tuple[PlannedLayer, ...]:
         """In the graph's order."""
 
-    def spans(self) -> Iterator[GpuSpan]: ...
+    def spans(self) -> Iterator[plan.GpuSpan]: ...
 
     def task_graph(self, memory: Sequence[Holdings]) -> TaskGraph: ...
 
@@ -92,7 +92,7 @@ class Accounting:
         notes: tuple[str, ...]
         if self.job.overlaps:
             bound_s = Search(self._costs).bound_s(step_s, limit, also)
-            is_best, notes = bound_s >= step_s * (1 - 1e-9), ()
+            is_best, notes = bound_s >= step_s * (1 - plan.ROUNDING), ()
         else:
             best = without_overlap.search(self.job.changed(amplification=limit), also)
             bound_s, is_best, notes = best.lower_bound_s, best.bound_is_best, best.notes

@@ -3,6 +3,9 @@
 `layer` is some rows of `LayerGraph.columns`, and each axis of a split an array. They broadcast.
 """
 
+import math
+from collections.abc import Callable
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -11,8 +14,10 @@ from shardwright.costs import Collective, Links
 from shardwright.costs.collectives import collective_time
 from shardwright.costs.layers import LayerTimes, Part, layer_time
 from shardwright.costs.ops import KernelRates, Numbers
+from shardwright.hardware.hooks import NO_HOOK
 from shardwright.kernels.arrays import Counts, Flags, Floats
 from shardwright.kernels.layers import Move
+from shardwright.kernels.tape import RepeatedFormula
 from shardwright.models.graph import Kind
 from shardwright.planners.burst.splits import Split
 
@@ -50,13 +55,13 @@ def as_split(rows: Numbers) -> Split:
 
 def share(size: Numbers, ways: Numbers) -> Numbers:
     """The largest part, which sets the time."""
-    return (size + ways - 1) // ways
+    return size if type(ways) is int and ways == 1 else (size + ways - 1) // ways
 
 
 def allows(layer: Numbers, split: Split, batch: int) -> Numbers:
     """Whether this kind of layer can be cut so, with no part empty."""
     allowed = (split.samples >= 1) & (split.samples <= batch)
-    if np.all(split.gpus == split.samples):
+    if not np.count_nonzero(math.prod(split[1:]) > 1):
         return allowed
     kind = layer["kind"]
     same_plane = (layer["height"] == layer["in_height"]) & (layer["width"] == layer["in_width"])
@@ -72,7 +77,9 @@ def allows(layer: Numbers, split: Split, batch: int) -> Numbers:
 
 def part_of(layer: Numbers, split: Split, batch: int) -> Part:
     # After an input split, each GPU holds the summed output, and runs its activation in full.
-    inputs = np.where(layer["kind"] == LINEAR, split.inputs, 1)
+    inputs = split.inputs
+    if np.count_nonzero(inputs != 1):
+        inputs = np.where(layer["kind"] == LINEAR, inputs, 1)
     return Part(share(batch, split.samples), split.height, split.width, split.outputs, inputs)
 
 
@@ -102,18 +109,18 @@ def replicas_of(split: Split, domains: Numbers) -> tuple[Numbers, Numbers]:
 def sync_time(layer: Numbers, split: Split, domains: Numbers, pricing: Pricing) -> Numbers:
     """The all-reduce of the layer's own weight gradients, and of its partial sums."""
     size = GRADIENT_BYTES * share(layer["trainable_parameters"], split.outputs * split.inputs)
-    seconds = _collective(Collective.ALL_REDUCE, size, *replicas_of(split, domains), pricing)
+    seconds = _collective(Collective.ALL_REDUCE, pricing.links)(size, *replicas_of(split, domains))
     return seconds + summing_time(layer, split, domains, pricing)
 
 
 def summing_time(layer: Numbers, split: Split, domains: Numbers, pricing: Pricing) -> Numbers:
     """The all-reduce of the partial sums of a linear layer that is split by inputs."""
-    if np.all(split.inputs == 1):
+    if not np.count_nonzero(split.inputs != 1):
         return 0.0
     values = 1.0 * share(pricing.batch, split.samples) * layer["height"] * layer["width"]
     values = values * share(layer["channels"], split.outputs) * (layer["kind"] == LINEAR)
     size, spread = values * pricing.rates.value_bytes, np.minimum(split.inputs, domains)
-    return _collective(Collective.ALL_REDUCE, size, split.inputs, spread, pricing)
+    return _collective(Collective.ALL_REDUCE, pricing.links)(size, split.inputs, spread)
 
 
 def moves_of(
@@ -136,15 +143,19 @@ def moves_of(
 def send_time(values: Floats, value_bytes: Numbers, far: Numbers, pricing: Pricing) -> Floats:
     """One way. `value_bytes` is 0 for the precision's own."""
     size = values * np.where(value_bytes, value_bytes, pricing.rates.value_bytes)
-    seconds = _collective(Collective.SEND, size, 2, 1, pricing)
-    if np.any(far):
+    seconds = _collective(Collective.SEND, pricing.links, 2, 1)(size)
+    if np.count_nonzero(far):
         # Some of such a transfer stays within a domain, where it may be the slower part.
-        seconds = np.maximum(seconds, far * _collective(Collective.SEND, size, 2, 2, pricing))
+        seconds = np.maximum(seconds, far * _collective(Collective.SEND, pricing.links, 2, 2)(size))
     return seconds
 
 
-def _collective(
-    kind: Collective, size: Numbers, ranks: Numbers, domains: Numbers, pricing: Pricing
-) -> Floats:
-    seconds: Floats = (size > 0) * collective_time(kind, size, ranks, domains, pricing.links)
-    return seconds
+@lru_cache(maxsize=32)
+def _collective(kind: Collective, links: Links, *group: int) -> Callable[..., Floats]:
+    """Its time, from its size and, unless `group` fixes them, its ranks and their domains."""
+
+    def seconds(size: Numbers, *rest: Numbers) -> Numbers:
+        ranks, domains = group or rest
+        return (size > 0) * collective_time(kind, size, ranks, domains, links)
+
+    return RepeatedFormula(seconds) if links.hook == NO_HOOK else seconds

@@ -15,6 +15,7 @@ from shardwright.costs.layers import COMPUTE_DTYPE
 from shardwright.costs.ops import KernelRates
 from shardwright.files.checked import Checked, NotNegative
 from shardwright.job.framework import GENERAL_FRAMEWORK, GRAPH_FRAMEWORK, Framework, load_framework
+from shardwright.job.given import of_hardware
 from shardwright.job.job import Job
 from shardwright.job.layout import JobSize
 from shardwright.kernels.branches import DEFAULT_WORK_CAP
@@ -125,11 +126,17 @@ class BurstJob(Job):
 
     @cached_property
     def costs(self) -> Costs:
-        costs = self.account.costs
-        if flat := self.flat_network:
-            links = flat_links(flat[0] * 1e9 / 8, flat[1] / 1e6)
-            return replace(costs, links=links._replace(hook=costs.links.hook))
-        return costs
+        return self._flat_costs if self.flat_network else self._own_costs
+
+    @of_hardware
+    def _own_costs(self) -> Costs:
+        return self.account.costs
+
+    @of_hardware
+    def _flat_costs(self) -> Costs:
+        costs, gpu = self._own_costs, self.hardware
+        links = flat_links(gpu.network_gbps * 1e9 / 8, gpu.network_latency_us / 1e6)
+        return replace(costs, links=links._replace(hook=costs.links.hook))
 
     @property
     def rates(self) -> KernelRates:

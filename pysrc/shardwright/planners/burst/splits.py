@@ -1,7 +1,8 @@
 """The ways to split a layer over GPUs."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
+from functools import lru_cache
 from itertools import islice
 from typing import NamedTuple
 
@@ -53,27 +54,41 @@ def candidate_splits(settings: Limits, also: Iterable[Split] = ()) -> Counts:
 
     Rows of zeros pad the shorter list. Whether a layer allows a split is decided later.
     """
-    counts = gpu_counts(settings.gpus, settings.every_count)
-    most_samples = settings.global_batch if "sample" in settings.splits else 1
+    return _candidates(
+        settings.gpus,
+        min(settings.global_batch, settings.gpus) if "sample" in settings.splits else 1,
+        settings.splits,
+        settings.every_count,
+        tuple(also),
+    )
+
+
+@lru_cache(maxsize=32)
+def _candidates(
+    gpus: int, most_samples: int, kinds: Container[str], every_count: bool, also: tuple[Split, ...]
+) -> Counts:
+    counts = gpu_counts(gpus, every_count)
     plain = [(count, 1, 1, 1, 1) for count in counts[: MAX_CHOICES + 1] if count <= most_samples]
     lists = []
     for linear in (False, True):
-        within = islice(_within_samples(settings, counts, most_samples, linear), MAX_CHOICES)
+        within = islice(_within_samples(kinds, counts, most_samples, linear), MAX_CHOICES)
         lists.append(list(dict.fromkeys((*plain, *within, *also))))
     if (choices := max(map(len, lists))) > MAX_CHOICES:
         raise InputError(
             f"these settings give a layer more than {MAX_CHOICES:,} ways to split, which is the "
             "limit. Allow fewer kinds of split, or leave out every_count."
         )
-    return np.array([rows + [(0,) * 5] * (choices - len(rows)) for rows in lists], np.int64)
+    splits = np.array([rows + [(0,) * 5] * (choices - len(rows)) for rows in lists], np.int64)
+    splits.flags.writeable = False
+    return splits
 
 
 def _within_samples(
-    settings: Limits, counts: Sequence[int], most_samples: int, linear: bool
+    kinds: Container[str], counts: Sequence[int], most_samples: int, linear: bool
 ) -> Iterator[Split]:
     """The splits that give a GPU only a part of each of its samples."""
-    by_filter = "filter" in settings.splits
-    by_tile = by_filter if linear else "spatial" in settings.splits
+    by_filter = "filter" in kinds
+    by_tile = by_filter if linear else "spatial" in kinds
     for count in counts if by_filter or by_tile else ():
         for samples in (ways for ways in _divisors(count)[:-1] if ways <= most_samples):
             for outputs in _divisors(count // samples) if by_filter else (1,):

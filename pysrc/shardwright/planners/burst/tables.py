@@ -5,7 +5,7 @@ import numpy as np
 from shardwright.costs.ops import Numbers
 from shardwright.errors import InputError
 from shardwright.kernels.arrays import Counts, Floats, Indices
-from shardwright.kernels.branches import MAX_TABLE_ENTRIES, GraphTables
+from shardwright.kernels.branches import MAX_TABLE_ENTRIES, GraphTables, tables_within_budgets
 from shardwright.kernels.layers import Move, moved_values
 from shardwright.planners.burst.formulas import (
     Pricing,
@@ -18,12 +18,16 @@ from shardwright.planners.burst.formulas import (
     sync_time,
 )
 from shardwright.planners.burst.job import BurstJob
+from shardwright.planners.burst.splits import Split
 from shardwright.planners.burst.wiring import Wiring
 
 ROUNDING = 1e-12
 """The share by which a plan may pass its limit, so that one which reaches it exactly counts."""
 
 _ENTRIES_AT_ONCE = 1 << 20
+_BATCH = Move._fields.index("batch")
+# For each route.
+_KEEPS_OR_MOVES, _IS_REMOTE = np.array([0, 1, 1]), np.array([False, False, True])[:, None, None]
 
 
 def pricing_of(job: BurstJob) -> Pricing:
@@ -35,12 +39,10 @@ def fill_tables(job: BurstJob, wiring: Wiring, splits: Counts) -> GraphTables:
     gpus, pricing = job.limits.gpus, pricing_of(job)
     # A chain never leaves its ranks.
     routes = 1 if len(wiring.src) < len(wiring.head) else routes_among(gpus, pricing)
-    transfer = send_times(job, wiring, splits, routes)
-    transfer[wiring.returns] *= 2
-    width, own, spare = _task_times(job, wiring, splits)
-    # Several inputs arrive while the GPUs do other work, so they add no GPU-time.
-    longest_s = np.where(wiring.joins[:, None], np.inf, spare[wiring.dst].clip(0))
-    transfer[transfer > longest_s[:, None, None]] = np.inf
+    send_s = _move_times(job, wiring, splits, routes, pricing)
+    layers = wiring.task, *_layer_times(job, wiring, splits, pricing)
+    edges = wiring.dst, wiring.move, wiring.crossings, send_s
+    width, own, transfer = tables_within_budgets(len(wiring.head), *layers, *edges)
     return GraphTables(
         width, own, wiring.src, wiring.dst, transfer, gpus, pricing.links.domain_size
     )
@@ -62,21 +64,29 @@ def check_size(job: BurstJob, wiring: Wiring, choices: int, routes: int) -> None
 
 def send_times(job: BurstJob, wiring: Wiring, splits: Counts, routes: int) -> Floats:
     """One way: [edge, route, the source's choice, the reader's choice]."""
-    choices, pricing = splits.shape[1], pricing_of(job)
+    seconds: Floats = _move_times(job, wiring, splits, routes, pricing_of(job))[wiring.move]
+    seconds[wiring.carries < 0] = 0
+    return seconds
+
+
+def _move_times(
+    job: BurstJob, wiring: Wiring, splits: Counts, routes: int, pricing: Pricing
+) -> Floats:
+    """The same for each of `wiring.moves`."""
+    choices, domain_size = splits.shape[1], pricing.links.domain_size
     check_size(job, wiring, choices, routes)
     moves, splits = wiring.moves.copy(), np.maximum(splits, 1)
-    moves[:, Move._fields.index("batch")] = pricing.batch
-    wide = splits.prod(axis=-1) > pricing.links.domain_size
-    is_remote = np.array([False, False, True])[:routes, None, None]
+    moves[:, _BATCH] = pricing.batch
     seconds = np.empty((len(moves), routes, choices, choices))
     step = max(1, _ENTRIES_AT_ONCE // choices**2)
-    for some in (slice(first, first + step) for first in range(0, len(moves), step)):
-        values = moved_values(moves[some], splits)[:, [0, 1, 1][:routes]]
-        made_wide, read_wide = wide[moves[some, -2]], wide[moves[some, -1]]
-        far = made_wide[:, None, :, None] | read_wide[:, None, None, :] | is_remote
+    for first in range(0, len(moves), step):
+        some, far = slice(first, first + step), False
+        values = moved_values(moves[some], splits).take(_KEEPS_OR_MOVES[:routes], axis=1)
+        if job.limits.gpus > domain_size:
+            wide = splits.prod(axis=-1) > domain_size
+            made_wide, read_wide = wide[moves[some, -2]], wide[moves[some, -1]]
+            far = made_wide[:, None, :, None] | read_wide[:, None, None, :] | _IS_REMOTE[:routes]
         seconds[some] = send_time(values, wiring.move_bytes[some, None, None, None], far, pricing)
-    seconds = seconds[wiring.move]
-    seconds[wiring.carries < 0] = 0
     return seconds
 
 
@@ -96,21 +106,23 @@ def task_widths(wiring: Wiring, gpus: Numbers) -> Indices:
     return width
 
 
-def _task_times(job: BurstJob, wiring: Wiring, splits: Counts) -> tuple[Indices, Floats, Floats]:
-    """[task, choice]: its GPUs, its own time, and the longest transfer that the limit leaves it."""
-    graph, limits, pricing = job.graph, job.limits, pricing_of(job)
-    layers, rows = graph.columns[:, None], splits[wiring.linear]
-    allowed = allows(layers[wiring.head[wiring.task]], as_split(rows), pricing.batch)
-    split = as_split(np.maximum(rows, 1))
-    gpus = split.gpus
+def _layer_times(
+    job: BurstJob, wiring: Wiring, splits: Counts, pricing: Pricing
+) -> tuple[Floats, Counts, Floats]:
+    """Each layer's time and GPUs under each choice, and the GPU-time that the limit allows it."""
+    graph, limits = job.graph, job.limits
+    layers, rows = graph.columns[:, None], splits.take(wiring.linear, axis=0)
+    if np.count_nonzero(splits[..., 1:] != 1):
+        wanted, split = as_split(rows), as_split(np.maximum(rows, 1))
+        gpus = split.gpus
+    else:  # by samples alone, where plain 1s spare most of the arithmetic
+        wanted = split = Split(gpus := rows[..., 0].copy())
 
-    alone_s = one_gpu_time(graph.columns, graph.timings, pricing).total_s[:, None]
-    budget_s = limits.limit * (1 + ROUNDING) * np.where(alone_s > limits.exempt_s, alone_s, np.inf)
     seconds = compute_time(layers, graph.timings, split, pricing).total_s
+    alone_s = seconds[:, 0]  # the first choice is the whole layer
+    if np.count_nonzero(np.isinf(alone_s)):
+        alone_s = one_gpu_time(graph.columns, graph.timings, pricing).total_s
+    budget_s = limits.limit * (1 + ROUNDING) * np.where(alone_s > limits.exempt_s, alone_s, np.inf)
     seconds += sync_time(layers, split, share(gpus, pricing.links.domain_size), pricing)
-    allowed &= (gpus * seconds <= budget_s) & (seconds < np.inf)
-
-    own = by_task(wiring, np.where(allowed, seconds, np.inf))
-    own[0, 1:] = own[-1, 1:] = np.inf
-    spare = budget_s / gpus - np.where(allowed, seconds, 0)
-    return task_widths(wiring, gpus), own, spare[wiring.head]
+    allowed = allows(wiring.head_columns[:, None], wanted, pricing.batch)
+    return np.where(allowed, seconds, np.inf), gpus, budget_s

@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardwright.kernels.arrays import Counts, Flags, Indices, distinct_rows
+from shardwright.kernels.arrays import Counts, Flags, Indices, distinct_rows, grouped
 from shardwright.models.graph import Kind, LayerGraph
+from shardwright.models.graph.columns import Records
 from shardwright.planners.burst.formulas import LINEAR, moves_of
 
 
@@ -21,6 +22,8 @@ class Wiring(NamedTuple):
     """For each layer."""
     head: Indices
     """For each task, its first layer; -1 for the source and the sink."""
+    head_columns: Records
+    """For each layer, the row of `LayerGraph.columns` of its task's first layer."""
     followers: list[Counts]
     """The second layer of each task that has one, then the third, and so on."""
     linear: Indices
@@ -32,8 +35,8 @@ class Wiring(NamedTuple):
     """For each edge, the layer whose output it carries; -1 for none."""
     returns: Flags
     """For each edge, whether a gradient comes back."""
-    joins: Flags
-    """For each edge, whether its task has other inputs too."""
+    crossings: Indices
+    """For each edge, how many tensors take it in a step."""
     move: Counts
     """For each edge, its row of `moves`. Edges that move alike share one."""
     moves: Counts
@@ -62,16 +65,18 @@ def wire_in_order(graph: LayerGraph, order: Iterable[int]) -> Wiring:
     moves = moves_of(columns[carries], columns[head[dst]], linear[carries], linear[head[dst]], 1)
     value_bytes = np.array([layer.output_value_bytes or 0 for layer in graph.layers])[carries]
     first, move = distinct_rows(*moves.T, value_bytes)
+    returns = (columns["needs_gradient"][carries] > 0) & (carries >= 0)
     return Wiring(
         task=task,
         head=head,
+        head_columns=columns[head[task]],
         followers=_followers(task),
         linear=linear,
         src=src,
         dst=dst,
         carries=carries,
-        returns=(columns["needs_gradient"][carries] > 0) & (carries >= 0),
-        joins=np.bincount(dst)[dst] > 1,
+        returns=returns,
+        crossings=(carries >= 0).astype(np.int32) + returns,
         move=move,
         moves=moves[first],
         move_bytes=value_bytes[first],
@@ -81,7 +86,7 @@ def wire_in_order(graph: LayerGraph, order: Iterable[int]) -> Wiring:
 def _followers(task: Indices) -> list[Counts]:
     order = task.argsort(kind="stable")
     place = np.arange(len(task)) - task[order].searchsorted(task[order])
-    return np.split(order[place.argsort(kind="stable")], np.bincount(place).cumsum()[:-1])[1:]
+    return list(grouped(order, place))[1:]
 
 
 def _group(

@@ -11,7 +11,8 @@ from shardwright.files.frames import Frame
 from shardwright.hardware import load_hardware
 from shardwright.job.checks import check_seq_len
 from shardwright.job.edits import take
-from shardwright.job.job import SOURCES, Job, loaded
+from shardwright.job.given import SOURCES, loaded
+from shardwright.job.job import Job
 from shardwright.job.layout import GivenLayout
 from shardwright.job.settings import ALIASES, Cluster, Recipe, Said
 from shardwright.kernels.arrays import Counts, grouped

@@ -12,7 +12,7 @@ from shardwright.files.cache import Cache
 from shardwright.hardware import Calibration, Hardware
 from shardwright.hardware.mixed import load_cluster
 from shardwright.job.edits import GPU_NUMBERS, GROUPED, OWN_DIMENSIONS
-from shardwright.job.job import SOURCES, loaded
+from shardwright.job.given import SOURCES, loaded
 from shardwright.models.loading import AnyModel
 from shardwright.models.transformer import Transformer
 from shardwright.planners.layouts.prediction import LayoutPlan
