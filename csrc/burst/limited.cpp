@@ -1,9 +1,10 @@
 #include "burst/limited.hpp"
 
 #include <algorithm>
+#include <cmath>
 #include <vector>
 
-#include "common/errors.hpp"
+#include "burst/costs.hpp"
 
 namespace shardwright::burst {
 namespace {
@@ -34,7 +35,7 @@ std::vector<Seconds> fill_tasks(const Prices& prices, std::span<Index> width,
         for (std::size_t choice = 0; choice < choices; ++choice) {
             const std::size_t from = layer * choices + choice, to = task * choices + choice;
             const Seconds seconds = prices.seconds[from];
-            const bool allowed = prices.gpus[from] * seconds <= budget && seconds < infinity;
+            const bool allowed = std::isfinite(seconds) && prices.gpus[from] * seconds <= budget;
             own[to] += allowed ? seconds : infinity;
             if (begun[task]) continue;
             width[to] = Index(prices.gpus[from]);
@@ -57,6 +58,8 @@ void fill_within_budgets(const Prices& prices, std::span<Index> width, std::span
     check_rows("task", prices.task, 1, own.size() / choices - 1);
     check_rows("dst", dst, 0, own.size() / choices);
     check_rows("move", prices.move, std::int64_t{0}, prices.send.size() / table);
+    check_costs("send", prices.send, {prices.routes, choices, choices});
+    check_rows("crossings", prices.crossings, 0, 3);
 
     const std::vector<Seconds> spare = fill_tasks(prices, width, own);
     for (std::size_t edge = 0; edge < dst.size(); ++edge) {

@@ -1,7 +1,7 @@
 """What the user said of a job, and what jobs that say the same can share."""
 
 import os
-from collections.abc import Callable, Container, Hashable, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any, ClassVar, Generic, TypeVar
@@ -97,8 +97,7 @@ class Given:
 
     def _kept(self, apart_from: Container[str]) -> dict[str, Any]:
         """One dict for the jobs that differ only in these keywords."""
-        key: list[Hashable] = [type(self), id(apart_from), id(self.model)]
-        key.append(id(self.default_framework))
+        key: list[Any] = [type(self), id(apart_from), id(self.model), id(self.default_framework)]
         for said in (defaults := self.defaults, self.given):
             key.append(None)
             for name, value in said.items():

@@ -77,7 +77,7 @@ def allows(layer: Numbers, split: Split, batch: int) -> Numbers:
 
 def part_of(layer: Numbers, split: Split, batch: int) -> Part:
     # After an input split, each GPU holds the summed output, and runs its activation in full.
-    inputs = split.inputs
+    inputs: Numbers = split.inputs
     if np.count_nonzero(inputs != 1):
         inputs = np.where(layer["kind"] == LINEAR, inputs, 1)
     return Part(share(batch, split.samples), split.height, split.width, split.outputs, inputs)

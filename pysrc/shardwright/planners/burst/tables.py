@@ -114,9 +114,10 @@ def _layer_times(
     layers, rows = graph.columns[:, None], splits.take(wiring.linear, axis=0)
     if np.count_nonzero(splits[..., 1:] != 1):
         wanted, split = as_split(rows), as_split(np.maximum(rows, 1))
-        gpus = split.gpus
+        gpus: Numbers = split.gpus
     else:  # by samples alone, where plain 1s spare most of the arithmetic
-        wanted = split = Split(gpus := rows[..., 0].copy())
+        gpus = rows[..., 0].copy()
+        wanted = split = Split(gpus)
 
     seconds = compute_time(layers, graph.timings, split, pricing).total_s
     alone_s = seconds[:, 0]  # the first choice is the whole layer
