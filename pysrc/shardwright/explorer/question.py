@@ -68,6 +68,7 @@ class Question(Picked):
     pinned: Picked | None = None
     pins: Text = ""
     window_s: tuple[NotNegative, NotNegative] | None = None
+    width_px: Annotated[int, Field(ge=100, le=4000)] = 1000
     batch: Batch | None = None
     """A column of the map. None is the picked plan's."""
 

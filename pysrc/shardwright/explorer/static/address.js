@@ -3,8 +3,8 @@
 const FILE = "file:";
 
 /** Null if the address holds no job. */
-export function readAddress() {
-  const entries = new URLSearchParams(location.hash.slice(1));
+export function readAddress(address) {
+  const entries = new URLSearchParams(new URL(address).hash.slice(1));
   if (!entries.has("mode")) return null;
   const pinned = entries.get("pinned");
   return {

@@ -54,14 +54,15 @@ export async function draw(chart, traces, { xaxis, yaxis, ...layout }, listeners
   resizing.observe(chart);
 }
 
-/** Below the chart, as text that wraps. `entries` are pairs of a name and a colour. */
+/** Below the chart, as text that wraps. `entries` each have a name, a colour and maybe a class. */
 export function showLegend(chart, entries) {
   if (!chart.nextElementSibling?.matches(".legend")) {
     chart.after(Object.assign(document.createElement("div"), { className: "legend" }));
   }
-  const items = entries.map(([name, fill]) => {
+  const items = entries.map(([name, fill, kind = ""]) => {
     const item = document.createElement("span");
     item.textContent = name.replaceAll("_", " ");
+    item.className = kind;
     item.style.setProperty("--swatch", fill);
     return item;
   });

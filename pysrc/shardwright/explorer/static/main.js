@@ -137,8 +137,8 @@ function track(work) {
   return tracking(byId("views"), work, (problem) => (shown.textContent = problem.message));
 }
 
-function restore() {
-  const { job, pick, pinned = null, view } = readAddress() ?? { job: lastOfMode.plan };
+function restore(address) {
+  const { job, pick, pinned = null, view } = readAddress(address) ?? { job: lastOfMode.plan };
   state.pinned = pinned;
   setJob(job, pick);
   openView(Object.hasOwn(VIEWS, view) ? view : "overview");
@@ -161,7 +161,8 @@ function listen() {
   on("pin", "click", () => actions.pin({ job: state.job, pick: state.pick }));
   on("copy-link", "click", (pressed) => copy(location.href, pressed));
   acceptFiles(addFiles, (message) => (byId("problem-files").textContent = message));
-  addEventListener("hashchange", restore);
+  // By now, a late answer may have written the old job over the new address.
+  addEventListener("hashchange", (event) => restore(event.newURL));
   matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => openView(state.view));
 }
 
@@ -169,7 +170,7 @@ try {
   buildControls((await ask("controls", {})).groups, editField);
   buildTabs(openView);
   listen();
-  restore();
+  restore(location.href);
 } catch (problem) {
   showRefusal(problem);
 }

@@ -5,6 +5,8 @@ import { alignments, byId, element, paragraphs } from "./dom.js";
 export function showRanking({ ranking, row: picked }, onPick) {
   const hadFocus = byId("ranking").contains(document.activeElement);
   const classes = alignments(ranking);
+  const step = ranking.columns.indexOf("step");
+  if (step >= 0) classes[step] += " step";
   const cells = (tag, texts) => texts.map((text, at) => element(tag, { class: classes[at] }, text));
   const rows = ranking.plans.map(({ caption, roles }, at) => {
     const radio = element("input", {

@@ -11,9 +11,10 @@ from shardwright.files.display import format_seconds
 from shardwright.plans.plan import GpuSpan, Plan
 from shardwright.timeline import Timeline
 from shardwright.views.colours import IDLE, palette
+from shardwright.views.phases import PASS, Excerpt
 from shardwright.views.report import style
 from shardwright.views.report.boxes import PLOT_WIDTH_PT, Box, draw_boxes, draw_shares
-from shardwright.views.report.excerpts import PASS, Excerpt, TimeAxis, time_axis
+from shardwright.views.report.excerpts import TimeAxis, time_axis
 from shardwright.views.report.subjects import caption, job_title
 
 _MOST_ROWS_NAMED = 16

@@ -59,7 +59,8 @@ function drawMemory({ plan, colours, memory_limit_gib: limit }) {
   const tallest = Math.max(limit, plan.peak_memory_gib);
   const spare = Math.max(0, (3 - stages.length) / 2);
   const limitWords = `limit: ${limit.toFixed(1)} GiB, after slack, overhead and headroom`;
-  showLegend(chart, [...held.map((name) => [name, colours[name]]), [limitWords, colour("bad")]]);
+  const swatches = held.map((name) => [name, colours[name]]);
+  showLegend(chart, [...swatches, [limitWords, colour("bad"), "dotted"]]);
   return draw(chart, traces, {
     barmode: "stack",
     shapes: [limitLine("y", limit)],
@@ -102,7 +103,7 @@ function drawFrontier({ ranking, row, memory_limit_gib: limit }, frontier, actio
   ];
   const chart = byId("frontier-chart");
   const entries = traces.toReversed().map(({ name, marker }) => [name, marker.color]);
-  showLegend(chart, entries);
+  showLegend(chart, [...entries, ["limit", colour("bad"), "dotted"]]);
   const layout = {
     shapes: [limitLine("x", limit)],
     xaxis: { ticksuffix: " GiB", nticks: 6, rangemode: "tozero" },

@@ -2,7 +2,7 @@
 
 import { ask } from "../api.js";
 import { colour, draw, plain, showLegend } from "../charts.js";
-import { button, byId } from "../dom.js";
+import { button, byId, element } from "../dom.js";
 
 const DETAILS = {
   tasks: "Every task is drawn.",
@@ -10,9 +10,10 @@ const DETAILS = {
   shares: "Heights are shares of the time; zoom in for the passes.",
 };
 const HOW =
-  "Drag across a span, or click a box, to zoom. Thin strips are a rank's links. " +
-  "2F5 is stage 2's forward of micro-batch 5.";
+  "Drag across a span, or click a box, to zoom. Thin strips are a rank's links, as high as " +
+  "they are busy. 2F5 is stage 2's forward of micro-batch 5.";
 const PIXELS_FOR_A_LETTER = 7;
+const MARGINS_PX = 80;
 const NARROWEST_S = 1e-6;
 
 const chart = byId("timeline-chart");
@@ -31,6 +32,7 @@ const MOVES = [
 for (const [words, key, act] of MOVES) {
   byId("timeline-tools").append(button(words, () => shown && act(), { title: `Key: ${key}` }));
 }
+const phases = byId("timeline-tools").appendChild(element("span", { id: "phases" }));
 chart.addEventListener("keydown", (event) => {
   const found = MOVES.find(([, key]) => key === event.key.replace("=", "+"));
   if (!found || !shown || event.ctrlKey || event.metaKey || event.altKey) return;
@@ -55,6 +57,7 @@ function zoomAround(start, finish) {
 }
 
 function zoomTo(low, high) {
+  if (!shown) return; // another job's is on its way
   const width = Math.min(Math.max(high - low, NARROWEST_S), shown.step_time_s);
   const start = Math.max(Math.min(low, shown.step_time_s - width), 0);
   shown.window_s = [start, start + width];
@@ -62,8 +65,10 @@ function zoomTo(low, high) {
 }
 
 async function showWindow(window_s) {
-  shown = await ask("timeline", { ...context.question, window_s }, "view");
+  const width_px = Math.min(Math.max(chart.clientWidth - MARGINS_PX, 100), 4000);
+  shown = await ask("timeline", { ...context.question, window_s, width_px }, "view");
   const { kinds, ranks, detail } = shown;
+  if (!window_s) phases.replaceChildren(...Object.entries(shown.phases).map(phaseButton));
   const stride = Math.ceil(ranks.length / 16);
   const named = [...ranks.keys()].filter((rank) => rank % stride === 0);
   const layout = {
@@ -91,18 +96,25 @@ async function showWindow(window_s) {
   await draw(chart, [...kinds.map(bars), labels()], layout, {
     plotly_relayout: (change) => {
       if ("xaxis.range[0]" in change) zoomTo(change["xaxis.range[0]"], change["xaxis.range[1]"]);
+      else if ("width" in change && shown) zoomTo(...shown.window_s); // the detail suits the width
     },
     plotly_click: ({ points: [{ data, pointIndex }] }) =>
       zoomAround(data.base[pointIndex], data.base[pointIndex] + data.x[pointIndex]),
   });
 }
 
+function phaseButton([name, span_s]) {
+  return button(name[0].toUpperCase() + name.slice(1), () => zoomTo(...span_s));
+}
+
 function pixels(seconds) {
-  return (seconds / (shown.window_s[1] - shown.window_s[0])) * chart.clientWidth;
+  return (seconds / (shown.window_s[1] - shown.window_s[0])) * (chart.clientWidth - MARGINS_PX);
 }
 
 function bars({ kind, colour: fill, start_s, duration_s, top, height, name }) {
-  const outline = (seconds) => (shown.detail !== "shares" && pixels(seconds) > 5 ? 0.5 : 0);
+  const isWork = (at) => height[at] > 0.3;
+  const outline = (seconds, at) =>
+    (shown.detail !== "shares" && isWork(at) && pixels(seconds) > 5 ? 0.5 : 0);
   return {
     type: "bar",
     orientation: "h",
