@@ -133,6 +133,33 @@ def test_when_nothing_fits_the_nearest_miss_is_shown():
     assert ask("fits", job)["cells"][0]["verdict"] == "does_not_fit"
 
 
+def test_each_cell_of_the_map_is_what_a_search_of_its_own_finds():
+    job = {"gpu": "h100", "gpus": 2, "memory_gib": 10, "tp": 2, "global_batch": 8}
+    shown = ask("fits", planned(memory_gib="10", tp="2", seq_len="2048"), batch=8)
+    assert {cell["verdict"] for cell in shown["cells"]} >= {"fits", "does_not_fit"}
+    for seq_len, cell in zip(shown["lengths"], shown["cells"], strict=True):
+        try:
+            speed = shardwright.plan(
+                "gpt2", **job, seq_len=seq_len, top=1
+            ).best.tokens_per_s_per_gpu
+        except shardwright.NothingFitsError:
+            assert cell["verdict"] == "does_not_fit"
+        else:
+            assert cell["speed"] == f"{speed:,.0f}"
+    odd = ask("fits", planned(dp="2"), batch=1)["cells"][0]
+    assert (odd["verdict"], "batch" in odd["words"]) == ("invalid", True)
+
+
+def test_the_page_and_its_map_doubt_the_same_launch():
+    job = pasted("train.yaml", AXOLOTL.format("gpt2") + "rl: grpo")
+    assert ask(job=job)["verdict"] == "may_not_fit"
+    assert ask("fits", job)["cells"][2]["verdict"] == "may_not_fit"
+
+
+def test_a_plan_that_misses_only_its_deadline_is_called_slow():
+    assert ask(job=planned(tokens="1e12", deadline_days="1"))["verdict"] == "too_slow"
+
+
 def test_the_python_call_gives_the_picked_plan():
     job = planned(tp="1,2", tp_overlap="true", method="full", tokens="1e9")
     *_, command, call = ask("launch", job, pick=2)["snippets"]
@@ -167,3 +194,13 @@ def test_the_timeline_holds_each_kinds_time_at_any_detail(batch, detail):
         times_s["forward"] / times_s["backward"]
     )
     assert ask("timeline", job, pick=0, window_s=shown["pass_s"])["detail"] == "tasks"
+
+
+def test_a_narrow_timeline_has_no_more_boxes_than_it_can_show():
+    job = planned(global_batch="64", pp="2", micro_batch="1", schedule="1f1b")
+    wide, narrow = (ask("timeline", job, width_px=width) for width in (1000, 250))
+    assert (wide["detail"] != "shares", narrow["detail"]) == (True, "shares")
+    (forward,) = (kind for kind in narrow["kinds"] if kind["kind"] == "forward")
+    assert min(forward["duration_s"]) > narrow["step_time_s"] / 250
+    steady = ask("timeline", job, width_px=250, window_s=narrow["phases"]["steady state"])
+    assert steady["detail"] == "tasks"

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import shardwright as sw
-from shardwright.views.report.excerpts import Excerpt, TimeAxis, excerpts_of
+from shardwright.views.phases import Excerpt, excerpts_of
+from shardwright.views.report.excerpts import TimeAxis
 
 JOB = {"gpu": "a100", "gpus": 4, "global_batch": 64, "seq_len": 1024, "micro_batch": 1}
 

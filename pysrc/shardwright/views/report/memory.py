@@ -15,8 +15,9 @@ from shardwright.planners.sharding import MemoryTimeline
 from shardwright.plans.plan import ROUNDING, Plan
 from shardwright.timeline import Timeline
 from shardwright.views.colours import GREY, INK, RED, SLATE, palette
+from shardwright.views.phases import Excerpt
 from shardwright.views.report import style
-from shardwright.views.report.excerpts import Excerpt, TimeAxis, time_axis
+from shardwright.views.report.excerpts import TimeAxis, time_axis
 from shardwright.views.report.subjects import caption, job_title
 
 _HEIGHT_IN = 4.0
