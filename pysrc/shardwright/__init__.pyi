@@ -5,6 +5,7 @@ from .checking.result import LaunchCheck
 from .checking.suggestions import Suggestion
 from .costs import Collective, CostModel
 from .errors import InputError, NothingFitsError, ShardwrightError
+from .explorer.server import explore
 from .frameworks.result import Export
 from .hardware import Calibration, Hardware, OpTimes, load_calibration, load_hardware
 from .job.job import Job
@@ -71,6 +72,7 @@ __all__ = [
     "check",
     "clip_grad_norm_",
     "compare_plans",
+    "explore",
     "export_plan",
     "from_torch",
     "from_transformers",

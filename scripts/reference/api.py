@@ -36,6 +36,7 @@ GROUPS = {
         "MemoryTimeline",
     ),
     "Burst": ("burst.md", "plan_burst BurstPlan apply_burst"),
+    "The explorer": ("explorer.md", "explore"),
     "Pictures": ("pictures.md", "plot write_report"),
     "Studies": ("sweeps.md", "run_sweep Sweep"),
     "Models": ("models.md", "load_model from_transformers Transformer Model Unit parts"),

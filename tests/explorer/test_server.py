@@ -2,6 +2,10 @@
 
 import json
 import signal
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from http.client import HTTPConnection
 from urllib.parse import urlsplit
 
@@ -9,7 +13,7 @@ import psutil
 import pytest
 
 from benchmarks.browser import serving
-from shardwright import plan
+from shardwright import InputError, explore, plan
 from shardwright.explorer import limits
 
 JOB = {"gpu": "h100", "gpus": "1", "global_batch": "1", "seq_len": "128"}
@@ -117,3 +121,29 @@ def test_ctrl_c_stops_it_and_each_run_has_its_own_token(token):
         other.process.send_signal(signal.SIGINT)
         assert other.process.wait(120) == 130
     assert token not in other.address
+
+
+def test_the_librarys_call_serves_until_it_is_interrupted_and_frees_its_port(monkeypatch, capsys):
+    visits = []
+
+    def visit(address):
+        parts = urlsplit(address)
+        try:
+            with closing(HTTPConnection(parts.netloc, timeout=120)) as connection:
+                connection.request("GET", f"/?{parts.query}")
+                visits.append((address, parts.port, connection.getresponse().status))
+        finally:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    monkeypatch.setattr("webbrowser.open", visit)
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    explore()
+    signal.signal(signal.SIGINT, earlier)
+    ((address, port, status),) = visits
+    assert (capsys.readouterr().out.splitlines()[0], status) == (address, 200)
+    socket.create_server(("127.0.0.1", port)).close()
+
+    with pytest.raises(InputError, match="port"):
+        explore(port=70_000)
+    with ThreadPoolExecutor(1) as pool, pytest.raises(InputError, match="main thread"):
+        pool.submit(explore).result()

@@ -22,4 +22,4 @@ def explore(
       shardwright explore
       shardwright explore --port 8400 --no-browser
     """
-    serve(port=port, opens_browser=not no_browser)
+    serve(port=port, browser=not no_browser)

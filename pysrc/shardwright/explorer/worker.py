@@ -49,7 +49,7 @@ class Worker:
         self._open = 0
 
     def run_forever(self) -> NoReturn:
-        signal.signal(_STOP, self._stop_if_unwanted)
+        earlier = signal.signal(_STOP, self._stop_if_unwanted)
         report = sys.unraisablehook
         # A stop that lands in a finalizer is lost, and is simply sent again.
         sys.unraisablehook = lambda lost: None if lost.exc_type is _Stopped else report(lost)
@@ -59,7 +59,11 @@ class Worker:
                 if task.result.set_running_or_notify_cancel():
                     self._run(task)
         finally:
+            while not self._waiting.empty():
+                if (result := self._waiting.get().result).set_running_or_notify_cancel():
+                    result.set_result(None)
             sys.unraisablehook = report
+            signal.signal(_STOP, earlier)
 
     def _run(self, task: _Task) -> None:
         try:
@@ -70,6 +74,9 @@ class Worker:
                 self._running = None
         except _Stopped:
             task.result.set_result(None)
+        except KeyboardInterrupt:
+            task.result.set_result(None)
+            raise
         except Exception as error:
             task.result.set_exception(error)
         else:
