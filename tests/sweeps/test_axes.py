@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
+import tomli_w
 
 from shardwright import (
     Calibration,
@@ -239,3 +240,26 @@ def test_a_digest_follows_all_that_a_function_reads(monkeypatch):
     assert digest() == digest() and len({digest(), *changed} - {None}) == 5
     opaque = object()
     assert code_digest(lambda: opaque) is None
+
+
+def test_a_cluster_of_two_kinds_is_a_point_like_any_other(tmp_path, monkeypatch):
+    (tmp_path / "mine.toml").write_text('base = "a100"\nhbm_gb_per_s = 900')
+    clusters = ["h100:16", "h100:8+a100:16", "h100:8+mine.toml:8"]
+    job = {"model": "gpt2", "batch_per_gpu": 2, "seq_len": 512, "tp": 1, "cp": 1}
+    study = {"inputs": job, "grid": {"gpu": clusters}}
+    (tmp_path / "study.toml").write_text(tomli_w.dumps(study))
+    rows = run_sweep(tmp_path / "study.toml", workers=1).table.to_pylist()
+    assert [(row["gpus"], row["global_batch"]) for row in rows] == [(16, 32), (24, 48), (16, 32)]
+    monkeypatch.chdir(tmp_path)
+    for row, gpu in zip(rows, clusters, strict=True):
+        best = plan("gpt2", gpu=gpu, global_batch=row["global_batch"], seq_len=512, tp=1, cp=1).best
+        assert (row["label"], row["step_time_s"]) == (f"gpu={gpu}", best.step_time_s)
+        assert row["gpu_order"] == (best.layout.gpu_order_label or None)
+
+    mixed = JOB | {"gpu": "h100:8+a100:8"}
+    fits, invalid = rows_of(job=mixed, pp=[2, 5])
+    assert fits["step_time_s"] == simulate(**mixed, pp=2).step_time_s
+    assert (invalid["status"], invalid["step_time_s"]) == ("invalid", None)
+    assert "is for one kind of GPU" in rows_of("plan", mixed, hbm_gb_per_s=[900])[0]["error"]
+    with pytest.raises(InputError, match="has 16 GPUs, but gpus is 8"):
+        rows_of(job=mixed | {"gpus": 8})

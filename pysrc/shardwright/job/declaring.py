@@ -33,20 +33,20 @@ class Setting(NamedTuple):
     @property
     def plain_type(self) -> type:
         """What a typed value is read as."""
-        parts = list(_parts_of(self.kind))
+        parts = list(parts_of(self.kind))
         return next((kind for kind in (tuple, bool, int, float) if kind in parts), str)
 
     @property
     def choices(self) -> tuple[Any, ...]:
         """Empty unless its values are a fixed few."""
-        literals = (part for part in _parts_of(self.kind) if get_origin(part) is Literal)
+        literals = (part for part in parts_of(self.kind) if get_origin(part) is Literal)
         return tuple(value for literal in literals for value in get_args(literal))
 
 
-def _parts_of(annotation: Any) -> Iterator[Any]:
+def parts_of(annotation: Any) -> Iterator[Any]:
     yield from (annotation, get_origin(annotation))
     for argument in get_args(annotation):
-        yield from _parts_of(argument)
+        yield from parts_of(argument)
 
 
 def settings_of(*groups: type[Checked]) -> Iterator[Setting]:

@@ -5,6 +5,7 @@ from typing import Any
 
 from shardwright.errors import InputError
 from shardwright.hardware import Hardware
+from shardwright.hardware.mixed import MixedCluster
 from shardwright.job.settings import SETTINGS
 from shardwright.models.loading import AnyModel
 from shardwright.models.transformer import Transformer
@@ -59,8 +60,13 @@ def edited_model(model: AnyModel, changes: Mapping[str, Any]) -> AnyModel:
     return model.replace(**fields)
 
 
-def edited_gpu(gpu: Hardware, changes: Mapping[str, Any]) -> Hardware:
+def edited_gpu(gpu: Hardware | MixedCluster, changes: Mapping[str, Any]) -> Hardware:
     """With some of GPU_NUMBERS changed."""
+    if isinstance(gpu, MixedCluster):
+        raise InputError(
+            f"{', '.join(changes)} is for one kind of GPU, but gpu is {gpu.as_one().name}. "
+            "Give each kind a file of its own."
+        )
     return gpu.replace(**changes) if changes else gpu
 
 

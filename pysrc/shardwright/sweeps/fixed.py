@@ -9,12 +9,15 @@ from numpy.typing import NDArray
 
 from shardwright.errors import InputError
 from shardwright.files.frames import Fields
+from shardwright.hardware.mixed import MixedCluster
 from shardwright.job.job import Job
 from shardwright.job.layout import Accumulation, GivenLayout
 from shardwright.kernels.arrays import Counts
+from shardwright.models.loading import AnyModel
 from shardwright.planners.layouts.given import as_columns, numbers_or_reasons, wrong_dp
 from shardwright.planners.layouts.many import price_columns
-from shardwright.planners.layouts.plan_rows import PREDICTED
+from shardwright.planners.layouts.plan_rows import PREDICTED, Row, plan_row
+from shardwright.planners.layouts.simulation import simulate
 from shardwright.sweeps.subjects import with_edits
 
 SIMULATE_FIELDS: Fields = {**PREDICTED, "dp": int}
@@ -42,6 +45,8 @@ class FixedLayouts:
 
     def _priced(self) -> dict[str, NDArray[Any]]:
         model, shared = with_edits(self.shared)
+        if isinstance(shared["gpu"], MixedCluster):
+            return self._one_by_one(model, shared)
         split = GivenLayout(layers_per_stage=shared.pop("layers_per_stage", None)).layers_per_stage
         dp, accumulation = shared.pop("dp", None), shared.pop("grad_accum", None)
         job = Job.of(model, **shared)
@@ -61,6 +66,19 @@ class FixedLayouts:
             "parameters": np.full(len(self), job.chain.parameters),
         }
 
+    def _one_by_one(self, model: AnyModel, shared: Row) -> dict[str, NDArray[Any]]:
+        """On a mixed cluster, each layout finds its own order of the machines."""
+        rows = []
+        for at in range(len(self)):
+            own = {name: values[which[at]] for name, (values, which) in self.columns.items()}
+            rows.append(_simulated(model, shared | own))
+        kinds = {**SIMULATE_FIELDS, "status": str, "error": str, "notes": str}
+        return {
+            name: np.array([row.get(name, kind()) for row in rows], object if kind is str else kind)
+            for name, kind in kinds.items()
+            if any(row.get(name) is not None for row in rows)
+        }
+
     def _numbers(self) -> tuple[dict[str, NDArray[Any]], NDArray[Any]]:
         """A value out of range spoils only its own rows, where 1 stands in for it."""
         numbers, refusals = {}, np.full(len(self), "", object)
@@ -70,6 +88,15 @@ class FixedLayouts:
                 refusals = np.where(refusals != "", refusals, reasons[which])
             numbers[name] = distinct[which]
         return numbers, refusals
+
+
+def _simulated(model: AnyModel, keywords: Row) -> Row:
+    try:
+        plan = simulate(model, **keywords)
+    except InputError as error:
+        return {"status": "invalid", "error": str(error)}
+    outcome = {"status": "ok"} if plan.fits else {"status": "does_not_fit", "error": _TOO_LARGE}
+    return plan_row(plan) | outcome | {"notes": " ".join(plan.notes)}
 
 
 def _follow_batches(

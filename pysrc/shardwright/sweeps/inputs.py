@@ -3,13 +3,14 @@
 import math
 import os
 import reprlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, get_args, get_origin, get_type_hints
+from typing import Any, get_type_hints
 
 import numpy as np
 
 from shardwright.errors import InputError
+from shardwright.job.declaring import parts_of
 
 MAX_LIST = 1 << 16
 
@@ -60,14 +61,8 @@ def inputs_of(*sources: Callable[..., Any], without: Iterable[str] = ()) -> dict
 
 
 def _input(hint: Any) -> Input:
-    parts = list(_parts(hint))
+    parts = list(parts_of(hint))
     scalar = next((kind for kind in (bool, int, float) if kind in parts), str)
     own = [p for p in parts if isinstance(p, type) and p.__module__.startswith("shardwright")]
     text = [str] * (scalar is not str and str in parts)
     return Input(scalar, Iterable in parts or Sequence in parts, (*own, *text))
-
-
-def _parts(hint: Any) -> Iterator[Any]:
-    yield get_origin(hint) or hint
-    for argument in get_args(hint):
-        yield from _parts(argument)

@@ -10,6 +10,7 @@ import numpy as np
 
 from shardwright.files.checked import Checked
 from shardwright.hardware.cost_model import CostModel
+from shardwright.hardware.mixed import MixedCluster
 from shardwright.kernels.arrays import Counts
 from shardwright.sweeps.points import Points
 from shardwright.sweeps.sources import Sources
@@ -53,6 +54,8 @@ def _hash(*values: Any) -> int:
 def _contents(value: Any) -> Any:
     if isinstance(value, CostModel):
         return value.name, value.digest
+    if isinstance(value, MixedCluster):
+        return value.pools
     if isinstance(value, set | frozenset):
         return sorted(value)
     if isinstance(value, np.ndarray | np.generic):

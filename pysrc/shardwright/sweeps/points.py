@@ -1,14 +1,15 @@
 """A study's points as columns, so that none needs a Python object."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from shardwright.errors import InputError, suggestion
-from shardwright.files.frames import arrow_schema
+from shardwright.files.frames import arrow_schema, is_missing
 from shardwright.kernels.arrays import Counts, distinct_rows
 from shardwright.sweeps.inputs import Input
 from shardwright.sweeps.labels import value_names
@@ -33,7 +34,9 @@ class _Column:
 class Points:
     """The listed points vary slowest, and the grid's last axis fastest."""
 
-    def __init__(self, study: Study, accepted: Mapping[str, Input]) -> None:
+    def __init__(
+        self, study: Study, accepted: Mapping[str, Input], gpus_in: Callable[[Any], int | None]
+    ) -> None:
         self._accepted = accepted
         columns: dict[str, _Column] = {}
         stride = 1
@@ -48,8 +51,11 @@ class Points:
         self._size, self._columns = stride * study.listed, columns
         self.varied = [name for name in accepted if len(self.values(name)) > 1]
         """As the study gives them: a batch that only follows the GPU count is not among them."""
+        if counts := {gpu: n for gpu in self.values("gpu") if (n := gpus_in(gpu))}:
+            columns["gpus"] = self._following(("gpu", "gpus"), partial(_gpus, counts))
         if "batch_per_gpu" in columns:
-            columns["global_batch"] = self._global_batches()
+            names = ("batch_per_gpu", "gpus", "global_batch")
+            columns["global_batch"] = self._following(names, _global_batch)
         self._columns = {name: columns[name] for name in accepted if name in columns}
 
     def __len__(self) -> int:
@@ -99,12 +105,12 @@ class Points:
                 arrays[name] = pa.array(value_names(column.values), pa.string())
         return arrays
 
-    def _global_batches(self) -> _Column:
-        names = ("batch_per_gpu", "gpus", "global_batch")
+    def _following(self, names: Sequence[str], rule: Callable[..., Any]) -> _Column:
+        """An input that follows from these."""
         first, which = self.groups(np.arange(len(self)), names)
         known: dict[float | None, int] = {}
-        batches = (_global_batch(**self.at(row, names)) for row in first.tolist())
-        pattern = np.array([known.setdefault(batch, len(known)) for batch in batches])
+        values = (rule(**self.at(row, names)) for row in first.tolist())
+        pattern = np.array([known.setdefault(value, len(known)) for value in values])
         return _Column(list(known), pattern[which], 1)
 
     def _column(self, name: str, given: Iterable[Any], stride: int) -> _Column:
@@ -136,7 +142,7 @@ def _listed(study: Study) -> Iterator[tuple[str, Sequence[Any], Any]]:
             which: slice | Counts = slice(None)
             if isinstance(cells, np.ndarray) and cells.ndim == 1 and cells.dtype.kind in "biuf":
                 cells, which = np.unique(cells, return_inverse=True)
-            yield name, [default if _is_empty(cell) else cell for cell in cells], which
+            yield name, [default if is_missing(cell) else cell for cell in cells], which
 
 
 def _names_in(points: Sequence[Any]) -> Iterator[str]:
@@ -146,8 +152,11 @@ def _names_in(points: Sequence[Any]) -> Iterator[str]:
         yield from point
 
 
-def _is_empty(cell: Any) -> bool:
-    return cell is None or (isinstance(cell, float | np.floating) and bool(np.isnan(cell)))
+def _gpus(counts: Mapping[str, int], gpu: Any = None, gpus: int | None = None) -> int | None:
+    count = counts.get(gpu, gpus) if isinstance(gpu, str) else gpus
+    if gpus not in (None, count):
+        raise InputError(f"gpu is {gpu}, which has {count:,} GPUs, but gpus is {gpus:,}; keep one.")
+    return count
 
 
 def _global_batch(

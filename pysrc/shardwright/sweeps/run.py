@@ -139,7 +139,7 @@ class _Work:
         planner = planner_named(study.planner)
         self._sources = Sources(study.planner, folder, allow_code=allow_code)
         try:
-            self.points = Points(study, planner.inputs)
+            self.points = Points(study, planner.inputs, self._sources.gpus_in)
             for name in planner.required:
                 if None in self.points.values(name):
                     raise InputError(f"{name} is missing; give it to every point, as in [inputs].")

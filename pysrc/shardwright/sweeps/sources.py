@@ -6,8 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from shardwright.errors import InputError
-from shardwright.hardware import load_calibration, load_hardware
+from shardwright.hardware import load_calibration
 from shardwright.hardware.cost_model import CostModel
+from shardwright.hardware.mixed import load_cluster
+from shardwright.hardware.spec import has_counts
 from shardwright.job.framework import load_framework
 from shardwright.models.loading import load_any_model
 from shardwright.models.transformer import MODELS
@@ -53,9 +55,13 @@ class Sources:
             keywords |= self._known[key]
         return keywords
 
+    def gpus_in(self, gpu: Any) -> int | None:
+        """Of a cluster that is written with its counts."""
+        return load_cluster(source)[1] if has_counts(source := self._located(gpu)) else None
+
     def _load(self, name: str, source: Any, others: Mapping[str, Any]) -> Any:
         if name == "gpu":
-            return load_hardware(source)
+            return load_cluster(source)[0]
         if name == "calibration":
             return load_calibration(source)
         if name == "cost_model":
@@ -93,6 +99,9 @@ class Sources:
     def _located(self, source: Any) -> Any:
         if not isinstance(source, str) or MODELS.find(source):
             return source
+        if has_counts(source) and source.rpartition(":")[2].strip().isdecimal():
+            pools = (part.rpartition(":") for part in source.split("+"))
+            return "+".join(f"{self._located(kind.strip())}{colon}{n}" for kind, colon, n in pools)
         path = self._folder / source
         file = source.rpartition(":")[0] if is_factory(source) else source
         is_path = file.lower().endswith(_FILE_SUFFIXES) or (path / "config.json").is_file()

@@ -35,21 +35,22 @@ OF_A_PLAN: Fields = {
     "layers_per_stage": str,
     "chosen_global_batch": int,
     "chosen_recipe": str,
+    "gpu_order": str,
 }
 _OF_A_RANKING: Fields = {
     "rank": int,
     **dict.fromkeys(("label", "model", "method", "gpu"), str),
     **dict.fromkeys(("gpus", "seq_len"), int),
     **OF_A_PLAN,
-    "gpu_order": str,
     "ties_with_winner": bool,
 }
 
 
 def plan_row(plan: LayoutPlan) -> Row:
     split = " ".join(map(str, plan.layout.layers_per_stage))
-    chosen = {"layers_per_stage": split, "chosen_global_batch": plan.global_batch}
+    chosen: Row = {"layers_per_stage": split, "chosen_global_batch": plan.global_batch}
     chosen["chosen_recipe"] = " ".join(f"{n}={v}" for n, v in plan.chosen_recipe.items())
+    chosen["gpu_order"] = plan.layout.gpu_order_label or None
     return attributes(plan, PREDICTED) | attributes(plan.layout, _LAYOUT) | chosen
 
 
@@ -57,7 +58,7 @@ def ranked_rows(plans: Sequence[LayoutPlan]) -> "pa.Table":
     import pyarrow as pa
 
     rows = [
-        {"rank": rank, "label": plan.caption, "gpu_order": plan.layout.gpu_order_label or None}
+        {"rank": rank, "label": plan.caption}
         | {"model": plan.job.model.name, "method": plan.job.recipe.method, "gpu": plan.job.gpu.name}
         | attributes(plan, ("gpus", "seq_len", "ties_with_winner"))
         | plan_row(plan)
