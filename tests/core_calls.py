@@ -319,8 +319,21 @@ def table_of_counts(rng):
     return {"columns": list(rng.integers(0, 3, (number(rng, 1, 4), rows))), "rows": rows}
 
 
+def weighted_rows(rng):
+    ends = indices(np.cumsum(rng.integers(0, 4, number(rng, 1, 5))))
+    terms = {"rows": indices(rng.integers(0, 6, ends[-1])), "weights": rng.random(ends[-1])}
+    values = rng.random((6, number(rng, 1, 5)))
+    return {"values": values, "ends": ends, **terms, "largest": bool(rng.integers(2))}
+
+
+def combine_rows(**arguments):
+    """A sum with a NaN in it is NaN."""
+    _core.combine_rows(**arguments)
+
+
 CALLS = {
     "distinct_rows": (_core.distinct_rows, table_of_counts),
+    "combine_rows": (combine_rows, weighted_rows),
     "run_steps": (run_steps, tape_steps),
     "simulate": (_core.simulate, traced_task_graph),
     "watermark": (_core.watermark, memory_changes),

@@ -3,6 +3,7 @@
 #include <pybind11/stl.h>
 
 #include "bindings/bindings.hpp"
+#include "common/sums.hpp"
 
 namespace shardwright::bindings {
 namespace {
@@ -16,10 +17,22 @@ py::tuple find_distinct(const std::vector<Array<std::int64_t>>& columns, py::ssi
     return py::make_tuple(to_array(found.first), to_array(found.which));
 }
 
+Array<double> combine(const Array<double>& values, const Array<Index>& ends,
+                      const Array<Index>& rows, const Array<double>& weights, bool largest) {
+    const auto table = view("values", values, {any, any});
+    const Terms terms{view("ends", ends), view("rows", rows),
+                      view("weights", weights, {rows.size()})};
+    Array<double> totals({ends.size(), values.shape(1)});
+    combine_rows(terms, largest, table, values.shape(1), writable(totals));
+    return totals;
+}
+
 }  // namespace
 
 void bind_distinct(py::module_& module) {
     module.def("distinct_rows", &find_distinct, py::arg("columns"), py::arg("rows"));
+    module.def("combine_rows", &combine, py::arg("values"), py::arg("ends"), py::arg("rows"),
+               py::arg("weights"), py::arg("largest"));
 }
 
 }  // namespace shardwright::bindings

@@ -74,6 +74,9 @@ def plan_graph(
 def distinct_rows(
     columns: list[NDArray[np.int64]], rows: int
 ) -> tuple[NDArray[np.int64], NDArray[np.int64]]: ...
+def combine_rows(
+    values: _Floats, ends: _Indices, rows: _Indices, weights: _Floats, largest: bool
+) -> _Floats: ...
 
 # engine
 MAX_TASKS: int

@@ -10,16 +10,15 @@ from shardwright.costs.ops import Dtype
 from shardwright.costs.rates import Costs
 from shardwright.hardware import Collective, OpTimes
 from shardwright.kernels.arrays import Counts, Floats, blank, distinct_rows
+from shardwright.kernels.sums import Sums
 from shardwright.models.parts import Kernels
 from shardwright.models.parts.ops import Kind, Role, Row
-from shardwright.models.parts.table import OpTable, PlacedPart, Sums
+from shardwright.models.parts.table import OpTable, PlacedPart
 
 TRAFFIC = ("tensor", "context", "expert")
 
 _FEW_LAYOUTS = 32
 """Up to here, finding the distinct ones costs more than it saves."""
-_MANY_LAYOUTS = 1500
-"""Up to here, one table for all parts costs less than one for the experts and one for the rest."""
 
 # torchtitan's policy keeps attention's output and that of every second product: q, v, the gate
 # and the down projection. It keeps no grouped product, and never repeats expert or context traffic.
@@ -106,26 +105,27 @@ def _part_totals(
 ) -> tuple[list[Floats], Counts]:
     """For each part, [total, distinct layout]. And which one each layout is."""
     experts = tuple(each for each in parts if each.part.branch == "experts")
-    if experts and pricing.times_only:  # a screen's layouts are many, and all differ
-        which = np.arange(layouts)
-    else:
-        axes, layouts, which = _distinct(parts, axes, layouts, pricing)
-        if layouts <= _MANY_LAYOUTS or not experts:
-            return list(_totals(parts, axes, layouts, pricing)), which
+    if not experts:
+        axes, layouts, which = _distinct([parts], axes, layouts, pricing)
+        return list(_totals(parts, axes, layouts, pricing)), which
+    # The other parts depend on fewer axes.
+    groups = [own for own in (experts, tuple(p for p in parts if p not in experts)) if own]
+    axes, layouts, which = _distinct(groups, axes, layouts, pricing)
     found: dict[PlacedPart, Floats] = {}
-    for group in filter(None, (experts, tuple(each for each in parts if each not in experts))):
-        own, count, places = _distinct(group, axes, layouts, pricing)
+    for group in groups:
+        own, count, places = _distinct([group], axes, layouts, pricing)
         found |= zip(group, _totals(group, own, count, pricing).take(places, 2), strict=True)
     return [found[part] for part in parts], which
 
 
 def _distinct(
-    parts: tuple[PlacedPart, ...], axes: Mapping[str, Any], layouts: int, pricing: Pricing
+    groups: Sequence[tuple[PlacedPart, ...]], axes: Mapping[str, Any], layouts: int, pricing: Pricing
 ) -> tuple[Mapping[str, Any], int, Counts]:
     """The layouts that these parts can tell apart, their number, and which one each layout is."""
     if layouts <= _FEW_LAYOUTS:
         return axes, layouts, np.arange(layouts)
-    used = _tabled(parts, pricing.kernels, pricing.times_only).table.axes
+    tables = (_tabled(parts, pricing.kernels, pricing.times_only).table for parts in groups)
+    used = {name for table in tables for name in table.axes}
     used |= {"tp", "cp", "micro_batch", "seq_len"} if pricing.op_times else set()
     columns = {name: axes[name] for name in used if getattr(axes[name], "ndim", 0)}
     keys = (column for column in columns.values() if column.dtype.kind != "f")
@@ -165,17 +165,18 @@ def _totals(
 ) -> Floats:
     table, sums, largest = _tabled(parts, pricing.kernels, pricing.times_only)
     sizes, values = table.sizes(axes, layouts), blank((len(table.rows), layouts))
-    for kind, (rows, entries) in table.by_kind.items():
-        if kind != "hidden" and (times := sizes[entries[0]]).any():
-            values[rows] = times * _price(kind, sizes[entries[1:]], pricing)
+    for kind, own in table.by_kind.items():
+        if kind != "hidden" and (times := sizes.take(own.times, 0)).any():
+            times *= _price(kind, sizes.take(own.sizes, 0), pricing).take(own.prices, 0)
+            values[own.rows] = times
     if table.side_by_side:
-        rows, entries = table.by_kind["hidden"]
-        sides = table.side_by_side.of(values)
-        values[rows] = sizes[entries[0]] * np.minimum(sides[::2], sizes[entries[1]] * sides[1::2])
+        own, sides = table.by_kind["hidden"], table.side_by_side.of(values)
+        cover_s = sizes[own.sizes[0, own.prices]] * sides[1::2]
+        values[own.rows] = sizes[own.times] * np.minimum(sides[::2], cover_s)
     if pricing.op_times:
         for span in table.spans:
             _use_measured(values[span.start : span.stop], table.rows[span.start :], axes, pricing)
-    both = [sums.of(values), *([largest.of(values, np.maximum)] if largest else [])]
+    both = [sums.of(values), *([largest.of(values, largest=True)] if largest else [])]
     return np.concatenate([total.reshape(len(parts), -1, layouts) for total in both], axis=1)
 
 

@@ -3,11 +3,13 @@
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from shardwright.kernels.arrays import Counts, Floats, blank
+from shardwright.kernels.sums import Sums
 from shardwright.models.parts.norm import Norm
 from shardwright.models.parts.ops import Branch, Kernels, Kind, Role, Row
 from shardwright.models.parts.part import Part
@@ -35,27 +37,16 @@ def placed(parts: Sequence[Part], tokens: int | None) -> Iterator[PlacedPart]:
         yield from (PlacedPart(part, tokens, branch) for part in parts[start:end])
 
 
-class Sums:
-    """Weighted sums of a table's rows. Each is added up alike, however many columns there are."""
+class _Priced(NamedTuple):
+    """The rows of one kind. Those with the same sizes share a price."""
 
-    def __init__(self, sums: Iterable[Iterable[tuple[int, float]]]) -> None:
-        terms = [[term for term in members if term[1]] or [(0, 0.0)] for members in sums]
-        # Longest first, so that the sums which have an nth term are a prefix.
-        order = sorted(range(len(terms)), key=lambda at: -len(terms[at]))
-        padded = itertools.zip_longest(*(terms[at] for at in order))
-        levels = [list(filter(None, level)) for level in padded]
-        rows, weights = zip(*(term for level in levels for term in level), strict=True)
-        self._rows, self._weights = np.array(rows), 1.0 * np.array(weights)[:, None]
-        self._levels = list(itertools.pairwise(itertools.accumulate(map(len, levels))))
-        self._places = np.argsort(order)
-
-    def of(self, values: Floats, combine: np.ufunc = np.add) -> Floats:
-        terms: Floats = values.take(self._rows, axis=0)
-        terms *= self._weights
-        for start, end in self._levels:
-            totals = terms[: end - start]
-            combine(totals, terms[start:end], out=totals)
-        return terms.take(self._places, axis=0)
+    rows: Counts
+    times: Counts
+    """For each row, its entry of `OpTable.sizes`."""
+    sizes: Counts
+    """[size, price], as such entries."""
+    prices: Counts
+    """For each row."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -67,8 +58,7 @@ class OpTable:
     """The rows of each part."""
     axes: frozenset[str]
     """Those that any row depends on."""
-    by_kind: Mapping[Kind, tuple[Counts, Counts]]
-    """Each kind's rows, and their [size, row] entries of `sizes`. The first is the row's times."""
+    by_kind: Mapping[Kind, _Priced]
     side_by_side: Sums | None
     """For each hidden row in turn, its traffic and what that hides behind."""
     _products: Products
@@ -79,33 +69,31 @@ class OpTable:
         cls, parts: Iterable[PlacedPart], kernels: Kernels, roles: Sequence[Role] | None = None
     ) -> Self:
         """If `roles` are given, the rows of any other have no sizes."""
-        rows: list[Row] = []
-        spans = []
-        for part, tokens, branch in parts:
-            ops = ops_for(kernels, tokens)
-            ops.rows, ops.branch, first = rows, branch, len(rows)
-            ops.count("launches", "", 0)  # so that no part is without a row
-            part.write(ops)
-            spans.append(range(first, len(rows)))
-
+        rows, spans = _written(tuple(parts), kernels)
         sizes: dict[Size, int] = {}
-        members: dict[Kind, list[list[int]]] = {}
+        members: dict[Kind, list[tuple[int, int, int]]] = {}
+        prices: dict[Kind, dict[tuple[int, ...], int]] = {}
         for index, row in enumerate(rows):
             if roles and row.role not in roles:
                 continue
             own = (row.times, *row.sizes, *[_ONE] * (_MOST_SIZES - len(row.sizes)))
-            entries = [sizes.setdefault(size, len(sizes)) for size in own]
-            members.setdefault(row.kind, []).append([index, *entries])
+            times, *entries = (sizes.setdefault(size, len(sizes)) for size in own)
+            known = prices.setdefault(row.kind, {})
+            price = known.setdefault(tuple(entries), len(known))
+            members.setdefault(row.kind, []).append((index, times, price))
         products: dict[Product, int] = {}
         terms = [[(products.setdefault(p, len(products)), c) for p, c in s.terms] for s in sizes]
         sides = [side for row in rows if row.kind == "hidden" for side in (row.traffic, row.behind)]
-        tables = {kind: np.array(entries).T for kind, entries in members.items()}
+        by_kind = {}
+        for kind, listed in members.items():
+            places, each_times, each_price = np.array(listed).T
+            by_kind[kind] = _Priced(places, each_times, np.array([*prices[kind]]).T, each_price)
         shared = Products(products)
         return cls(
             rows=rows,
             spans=spans,
             axes=frozenset(shared.axes),
-            by_kind={kind: (table[0], table[1:]) for kind, table in tables.items()},
+            by_kind=by_kind,
             side_by_side=Sums([(row, 1.0) for row in side] for side in sides) if sides else None,
             _products=shared,
             _sizes=Sums(terms),
@@ -118,3 +106,17 @@ class OpTable:
         for index, value in enumerate(products):
             values[index] = value
         return self._sizes.of(values)
+
+
+@lru_cache(maxsize=8)
+def _written(parts: tuple[PlacedPart, ...], kernels: Kernels) -> tuple[list[Row], list[range]]:
+    """A search makes two tables of the same rows, one of them for its floors."""
+    rows: list[Row] = []
+    spans = []
+    for part, tokens, branch in parts:
+        ops = ops_for(kernels, tokens)
+        ops.rows, ops.branch, first = rows, branch, len(rows)
+        ops.count("launches", "", 0)  # so that no part is without a row
+        part.write(ops)
+        spans.append(range(first, len(rows)))
+    return rows, spans

@@ -2,18 +2,24 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
 from shardwright.kernels.arrays import Counts, Floats
+
+_MIXERS = np.cumprod(np.full(64, 0x1E3779B97F4A7C15))
+"""A key's hash is its product with these."""
 
 
 class KeptRows:
     """Some tables of one length, with a key for each row."""
 
     def __init__(self) -> None:
-        self._places: dict[bytes, int] = {}
-        self._tables: list[Floats] = []
+        self._tables: list[Any] = []
+        """The first has the keys. They have room for more rows."""
+        self._hashes, self._places = np.empty(0, np.int64), np.empty(0, np.int64)
+        """Ascending, and the row of each."""
 
     def take(
         self, keys: Sequence[Counts], price: Callable[[Counts], Sequence[Floats]]
@@ -26,28 +32,34 @@ class KeptRows:
         >>> kept.take([numbers], lambda new: [-1.0 * numbers[new]])
         [array([ 3.,  5., -7.])]
         """
-        packed = np.ascontiguousarray(np.array(keys, np.int64).T)
-        names = packed.view(f"V{packed.itemsize * len(keys)}")
-        rows, known = names.ravel().tolist(), len(self._places)
-        places = np.array([self._places.get(name, -1) for name in rows])
+        packed = np.array(keys, np.int64).T
+        hashes = packed @ _MIXERS[: len(keys)]
+        places = self._find(packed, hashes)
         if len(new := np.flatnonzero(places < 0)):
-            self._append(priced := price(new))
-            places[new] = fresh = range(known, known + len(new))
-            self._places.update(zip(names[new, 0].tolist(), fresh, strict=True))
-            if len(new) == len(rows):
+            priced = price(new)
+            places[new] = self._append([packed[new], *priced], hashes[new])
+            if len(new) == len(places):
                 return list(priced)
-        return [table.take(places, 0) for table in self._tables]
+        return [table.take(places, 0) for table in self._tables[1:]]
 
-    def _append(self, tables: Sequence[Floats]) -> None:
+    def _find(self, keys: Counts, hashes: Counts) -> Counts:
+        """-1 if it is not there. A key that shares its hash with another may be priced again."""
         if not self._tables:
-            self._tables = list(tables)
-            return
-        start, end = len(self._places), len(self._places) + len(tables[0])
-        for index, (kept, table) in enumerate(zip(self._tables, tables, strict=True)):
+            return np.full(len(keys), -1)
+        places = self._places.take(self._hashes.searchsorted(hashes), mode="clip")
+        return np.where((self._tables[0].take(places, 0) == keys).all(axis=1), places, -1)
+
+    def _append(self, tables: Sequence[Any], hashes: Counts) -> Counts:
+        start, end = len(self._hashes), len(self._hashes) + len(hashes)
+        for index, kept in enumerate(self._tables):
             if len(kept) < end:
-                self._tables[index] = np.empty((2 * end, *kept.shape[1:]))
+                self._tables[index] = np.empty((2 * end, *kept.shape[1:]), kept.dtype)
                 self._tables[index][:start] = kept[:start]
-            self._tables[index][start:end] = table
+            self._tables[index][start:end] = tables[index]
+        self._tables, places = self._tables or list(tables), np.arange(start, end)
+        order = (hashes := np.append(self._hashes, hashes)).argsort(kind="stable")
+        self._hashes, self._places = hashes[order], np.append(self._places, places)[order]
+        return places
 
 
 @dataclass(frozen=True)
