@@ -64,7 +64,9 @@ class Account:
     def trainable_parameters(self) -> int:
         return self.job.trainable_parameters
 
-    def units(self, layout: UnitLayout, *, times_only: bool = False) -> list[UnitCost]:
+    def units(
+        self, layout: UnitLayout, *, times_only: bool = False, with_experts: bool = True
+    ) -> list[UnitCost]:
         """The embedding, the head, then each distinct block. Each cost is an array of layouts.
 
         With `times_only`, just the three passes are priced, and nothing is recomputed.
@@ -75,7 +77,8 @@ class Account:
         linear: Dtype = "bf16" if recipe.precision == "fp16" else recipe.precision
         dtype: Dtype = "fp32" if linear == "fp32" else "bf16"
         self.costs.rates(linear)
-        pricing = Pricing(self.costs, self.kernels, dtype, linear, self.job.op_times, times_only)
+        pricing = Pricing(self.costs, self.kernels, dtype, linear, self.job.op_times)
+        pricing = pricing._replace(times_only=times_only, with_experts=with_experts)
         if recipe.sequences > 1:
             layout = replace(layout, micro_batch=layout.micro_batch * recipe.sequences)
         longest = self._parts_costs(chain, layout, pricing)

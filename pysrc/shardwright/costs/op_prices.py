@@ -79,6 +79,8 @@ class Pricing(NamedTuple):
     op_times: OpTimes | None
     times_only: bool = False
     """Leave out memory, launches and whatever is recomputed."""
+    with_experts: bool = True
+    """If not, routed experts cost nothing."""
 
 
 def unit_totals(
@@ -91,13 +93,17 @@ def unit_totals(
     places: dict[PlacedPart, int] = {}
     members = [[places.setdefault(part, len(places)) for part in unit] for unit in units]
     by_part, which = _part_totals(tuple(places), axes, np.size(axes["micro_batch"]), pricing)
-    names, sums = (_TIMES, len(_TIMES)) if pricing.times_only else (_TOTALS, len(SUMS))
+    names, sums = _names(pricing), len(SUMS)
     for first, *others in members:
         totals = by_part[first].copy()
         for at in others:
             totals[:sums] += by_part[at][:sums]
             np.maximum(totals[sums:], by_part[at][sums:], out=totals[sums:])
         yield dict.fromkeys(_TOTALS, 0.0) | dict(zip(names, totals.take(which, 1), strict=True))
+
+
+def _names(pricing: Pricing) -> tuple[str, ...]:
+    return _TIMES if pricing.times_only else _TOTALS
 
 
 def _part_totals(
@@ -109,9 +115,10 @@ def _part_totals(
         axes, layouts, which = _distinct([parts], axes, layouts, pricing)
         return list(_totals(parts, axes, layouts, pricing)), which
     # The other parts depend on fewer axes.
-    groups = [own for own in (experts, tuple(p for p in parts if p not in experts)) if own]
+    others = tuple(each for each in parts if each not in experts)
+    groups = [own for own in (experts if pricing.with_experts else (), others) if own]
     axes, layouts, which = _distinct(groups, axes, layouts, pricing)
-    found: dict[PlacedPart, Floats] = {}
+    found = dict.fromkeys(experts, np.zeros((len(_names(pricing)), layouts)))
     for group in groups:
         own, count, places = _distinct([group], axes, layouts, pricing)
         found |= zip(group, _totals(group, own, count, pricing).take(places, 2), strict=True)
@@ -119,7 +126,10 @@ def _part_totals(
 
 
 def _distinct(
-    groups: Sequence[tuple[PlacedPart, ...]], axes: Mapping[str, Any], layouts: int, pricing: Pricing
+    groups: Sequence[tuple[PlacedPart, ...]],
+    axes: Mapping[str, Any],
+    layouts: int,
+    pricing: Pricing,
 ) -> tuple[Mapping[str, Any], int, Counts]:
     """The layouts that these parts can tell apart, their number, and which one each layout is."""
     if layouts <= _FEW_LAYOUTS:

@@ -1,16 +1,17 @@
 """Valid layouts, held so that none needs a row of its own."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 
 from shardwright.kernels.arrays import Counts, Flags, Indices, distinct_rows
-from shardwright.planners.layouts.columns import Columns, pairs
+from shardwright.planners.layouts.columns import NAMED_VALUES, Columns
 
 IDENTITY = ("tp", "pp", "cp", "ep", "global_batch", "micro_batch", "zero_stage", "recompute")
+MODES = ("zero_stage", "cp_mode", "shard_group", "recompute_layers", "recompute")
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -55,20 +56,24 @@ class Space:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Catalog:
-    """A `Space` in its factors. A setting is one of `batches` in one of the `modes` of its grid.
+    """A `Space` in its factors. A setting is one of `batches` in one of `modes`.
 
-    No rule ties a mode to a batch, so each is listed once for a grid, and not for every pair.
+    No rule ties a mode to a batch, so each is checked once for a grid, and not for every pair.
     """
 
+    grids: Columns
     batches: Columns
+    """The tag of each is its grid."""
     modes: Columns
-    """The tag of each is its grid. The modes ascend in it."""
+    """Only its MODES count."""
+    allowed: Flags
+    """[grid, mode]"""
     pipelines: Columns
 
     @cached_property
     def sizes(self) -> Counts:
         """For each batch, its number of settings."""
-        return self._per_grid(self.modes.tag)[self.batches.tag]
+        return np.asarray(np.count_nonzero(self.allowed, axis=1))[self.batches.tag]
 
     @cached_property
     def pipeline_counts(self) -> Counts:
@@ -79,40 +84,39 @@ class Catalog:
     @cached_property
     def layouts(self) -> int:
         """As `len(self.whole)`."""
-        modes, batches = self.modes, self.batches
+        kinds = distinct_rows(*identity_of(self.modes))[1]
+        grids, kinds = np.nonzero(self._allows_each(kinds, kinds.max() + 1))
         # Grids that are variants of each other have the same batches. One of them counts for all.
-        counted = modes.tag[distinct_rows(*identity_of(modes))[0]]
-        return int(self._per_grid(counted)[batches.tag] @ self.pipeline_counts)
+        counted = grids[distinct_rows(distinct_rows(*identity_of(self.grids))[1][grids], kinds)[0]]
+        per_grid = np.bincount(counted, minlength=len(self.grids))
+        return int(per_grid[self.batches.tag] @ self.pipeline_counts)
+
+    @cached_property
+    def cp_modes(self) -> Flags:
+        """[batch, cp_mode]"""
+        allowed = self._allows_each(self.modes.cp_mode, len(NAMED_VALUES["cp_mode"]))
+        return allowed.take(self.batches.tag, 0)
 
     @cached_property
     def whole(self) -> Space:
-        return Space.of(self._joined(*self._pairs(self.modes.tag)), self.pipelines)
+        return self.part(self.cp_modes)
 
     def part(self, wanted: Flags) -> Space:
         """`wanted` is [batch, cp_mode]."""
-        kept = np.flatnonzero(wanted.any(axis=1))
-        rows, modes = pairs(self._per_grid(self.modes.tag), self.batches.tag[kept])
-        rows = kept[rows]
-        both = wanted[rows, self.modes.cp_mode[modes]]
-        return Space.of(self._joined(rows[both], modes[both]), self.pipelines)
+        kept = np.flatnonzero(wanted @ np.ones(wanted.shape[1], np.bool_))
+        chosen = self.allowed[self.batches.tag[kept]] & wanted[kept][:, self.modes.cp_mode]
+        rows, modes = np.divmod(np.flatnonzero(chosen), len(self.modes))
+        return Space.of(in_modes(self.batches.take(kept[rows]), self.modes, modes), self.pipelines)
 
-    @cached_property
-    def in_each_cp_mode(self) -> Columns:
-        """One setting of each batch and cp_mode. Its tag is the batch."""
-        some = distinct_rows(self.modes.tag, self.modes.cp_mode)[0]
-        rows, chosen = self._pairs(self.modes.tag[some])
-        return replace(self._joined(rows, some[chosen]), tag=rows)
+    def _allows_each(self, kinds: Counts, count: int) -> Flags:
+        """[grid, kind], where each mode is of one of `count` kinds."""
+        return np.stack([self.allowed[:, kinds == kind].any(axis=1) for kind in range(count)], 1)
 
-    def _pairs(self, grids: Counts) -> tuple[Counts, Counts]:
-        return pairs(self._per_grid(grids), self.batches.tag)
 
-    def _per_grid(self, grids: Counts) -> Counts:
-        return np.bincount(grids, minlength=self.batches.tag.max() + 1)
-
-    def _joined(self, batches: Counts, modes: Counts) -> Columns:
-        own = self.batches
-        sizes = {name: getattr(own, name)[batches] for name in ("global_batch", "micro_batch")}
-        return replace(self.modes.take(modes), **sizes)
+def in_modes(c: Columns, modes: Columns, chosen: Counts) -> Columns:
+    """Each row in its chosen mode."""
+    taken = modes.take(chosen)
+    return c.replace(**{name: getattr(taken, name) for name in MODES})
 
 
 def identity_of(c: Columns) -> list[Counts]:

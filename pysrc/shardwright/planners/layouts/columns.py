@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 from functools import cached_property, lru_cache
 from typing import Any, Self, get_args
 
@@ -63,7 +63,7 @@ class Columns:
         given.setdefault("recompute_layers", AUTO)
         arrays = {name: np.asarray(given.get(name, 1), np.int64) for name in _NAMES}
         (count,) = np.broadcast(*arrays.values()).shape or (1,)
-        return cls(**{n: _filled(a, count) if a.size == 1 else a for n, a in arrays.items()})
+        return cls._made({n: _filled(a, count) if a.size == 1 else a for n, a in arrays.items()})
 
     @classmethod
     def of_layout(cls, layout: Layout, **size: int) -> Self:
@@ -97,15 +97,25 @@ class Columns:
         if isinstance(rows, np.ndarray) and rows.dtype == np.bool_:
             rows = np.flatnonzero(rows)  # once, not for each column
         count = len(range(len(self))[rows] if isinstance(rows, slice) else rows)
-        # A column that still holds one value for all rows stays one number in memory.
-        columns = ((name, getattr(self, name)) for name in _NAMES)
-        return type(self)(**{n: c[rows] if c.strides[0] else _filled(c, count) for n, c in columns})
+        return self._made({name: _taken(c, rows, count) for name, c in vars(self).items()})
+
+    def replace(self, **columns: Counts) -> Self:
+        if _SIZES.isdisjoint(columns):  # what was worked out from them still holds
+            return self._made(vars(self) | columns)
+        return self._made({name: getattr(self, name) for name in _NAMES} | columns)
+
+    @classmethod
+    def _made(cls, columns: dict[str, Counts]) -> Self:
+        """A frozen class's own constructor takes longer than most work on a few rows."""
+        made = object.__new__(cls)
+        vars(made).update(columns)
+        return made
 
     def with_implied_recompute(self) -> Self:
-        return replace(self, recompute=implied_recompute(self.recompute, self.recompute_layers))
+        return self.replace(recompute=implied_recompute(self.recompute, self.recompute_layers))
 
     def numbered(self) -> Self:
-        return replace(self, tag=np.arange(len(self)))
+        return self.replace(tag=np.arange(len(self)))
 
     def with_each(self, name: str, values: Sequence[int]) -> Self:
         """Each row once for each of the `values` of one column."""
@@ -121,9 +131,9 @@ class Columns:
         sizes = [len(choice) for choice in choices]
         if set(sizes) == {1}:
             column = _filled(flat, len(which)) if len(flat) == 1 else flat[which]
-            return replace(self, **{name: column})
+            return self.replace(**{name: column})
         rows, chosen = pairs(np.array(sizes), which)
-        return replace(self.take(rows), **{name: flat[chosen]})
+        return self.take(rows).replace(**{name: flat[chosen]})
 
     def row(self, index: int) -> dict[str, Any]:
         """One layout's values, with names in place of their indices."""
@@ -134,12 +144,20 @@ class Columns:
 
 
 _NAMES = tuple(field.name for field in fields(Columns))
+_SIZES = frozenset(("gpus", "global_batch", "tp", "pp", "cp", "ep", "expert_tp", "micro_batch"))
 
 
 def implied_recompute(recompute: Any, layers: Any) -> Any:
     """A number of layers turns none into full, and 0 turns full into none."""
     follows = (layers >= 0) & ((recompute == NO_RECOMPUTE) | (recompute == FULL_RECOMPUTE))
     return np.where(follows, np.where(layers > 0, FULL_RECOMPUTE, NO_RECOMPUTE), recompute)
+
+
+def _taken(column: Counts, rows: Any, count: int) -> Counts:
+    """A column that still holds one value for all rows stays one number in memory."""
+    if column.strides[0]:
+        return column[rows]
+    return column[:count] if count <= len(column) else _filled(column, count)
 
 
 def _filled(column: Counts, count: int) -> Counts:

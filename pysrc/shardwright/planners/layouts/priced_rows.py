@@ -69,3 +69,4 @@ class PricedRows:
     state: KeptRows = field(default_factory=KeptRows)
     compute: KeptRows = field(default_factory=KeptRows)
     floors: KeptRows = field(default_factory=KeptRows)
+    floors_without_experts: KeptRows = field(default_factory=KeptRows)

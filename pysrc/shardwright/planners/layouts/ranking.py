@@ -147,7 +147,7 @@ class Ranker:
     def widening(self, pace_s: float) -> Iterator[tuple["Ranker", float]]:
         """Ever wider ones, each with the pace that it covers, up to this one."""
         yield self, min(self.covered_s, pace_s)
-        for step_s in self.screen.steps() if self.screen and self.covered_s < pace_s else ():
+        for step_s in self.screen.steps(pace_s) if self.screen and self.covered_s < pace_s else ():
             if step_s >= pace_s:
                 yield self.within(pace_s), pace_s
                 return

@@ -1,8 +1,7 @@
 """Lists every valid layout of a job."""
 
 import math
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Sequence
 from typing import Annotated, Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -14,10 +13,17 @@ from shardwright.files.checked import Checked
 from shardwright.job.declaring import derived
 from shardwright.job.job import Job
 from shardwright.job.layout import AXES, Batch, Degree, SeqLen
-from shardwright.kernels.arrays import Counts, distinct_rows
+from shardwright.kernels.arrays import Counts, Flags, distinct_rows
 from shardwright.models.model import Model
 from shardwright.planners.layouts import rules
-from shardwright.planners.layouts.catalog import Catalog, Space, identity_of, shapes
+from shardwright.planners.layouts.catalog import (
+    MODES,
+    Catalog,
+    Space,
+    identity_of,
+    in_modes,
+    shapes,
+)
 from shardwright.planners.layouts.columns import (
     AUTO,
     FEWEST,
@@ -30,7 +36,7 @@ from shardwright.planners.layouts.columns import (
 from shardwright.planners.layouts.context_modes import has_two_levels, launched_mode
 from shardwright.planners.layouts.gpu_orders import GpuOrders
 from shardwright.planners.layouts.offload_rules import accumulation_rules
-from shardwright.planners.layouts.rule import Rule, Tier
+from shardwright.planners.layouts.rule import Row, Rule, Tier
 
 MAX_AXIS_VALUES = 1 << 16
 _HIERARCHICAL = NAMED_VALUES["cp_mode"].index("hierarchical")
@@ -130,7 +136,7 @@ def with_sequence_parallel(job: Job, c: Columns) -> Columns:
     """It costs no more traffic and saves memory, so it is on wherever it can be."""
     possible = job.framework.rules.sequence_parallel & (c.seq_len % (c.tp * c.cp) == 0)
     chosen = np.where(c.sequence_parallel == AUTO, possible, c.sequence_parallel)
-    return replace(c, sequence_parallel=chosen * (c.tp > 1))
+    return c.replace(sequence_parallel=chosen * (c.tp > 1))
 
 
 def expert_tp_choices(job: Job, tp: int) -> Sequence[int]:
@@ -179,11 +185,15 @@ class _Lister:
     def catalog(self, grids: Columns) -> Catalog:
         grids = self.with_experts(grids).numbered()
         batches = self.with_batches(grids)
-        modes = self.with_modes(grids.take(np.bincount(batches.tag, minlength=len(grids)) > 0))
-        sizes = np.bincount(modes.tag, minlength=len(grids))[batches.tag]
+        modes = self.modes()
+        allowed = self.allowed(grids, modes, np.bincount(batches.tag, minlength=len(grids)) > 0)
+        sizes = allowed.sum(axis=1)[batches.tag]
         check_count(sizes.sum())
         batches = batches if sizes.all() else batches.take(sizes > 0)
-        return Catalog(batches=batches, modes=modes, pipelines=self.pipelines(batches))
+        pipelines = self.pipelines(batches)
+        return Catalog(
+            grids=grids, batches=batches, modes=modes, allowed=allowed, pipelines=pipelines
+        )
 
     def with_experts(self, c: Columns) -> Columns:
         axes, job = self._axes, self._job
@@ -209,37 +219,47 @@ class _Lister:
             c = self._valid(c, [rule])
         return c.take(np.lexsort((c.micro_batches, c.pp)))
 
-    def with_modes(self, c: Columns) -> Columns:
-        axes, offers = self._axes, self._offers
+    def modes(self) -> Columns:
+        job, axes, offers = self._job, self._axes, self._offers
         stages = sorted(axes.zero_stage or offers.zero_stages)
         if not self._training and not axes.zero_stage:
             # Stages 1 and 2 shard only what training holds.
             stages = sorted({stages[0], *({3} & set(stages))})
-        launched = (launched_mode(self._job, mode) for mode in axes.cp_mode or offers.cp_modes)
-        modes = _indices("cp_mode", dict.fromkeys(launched))
-        recompute = axes.recompute or useful_recompute(self._job)
-        # With nobody to share with, or no context parallelism, the other values change nothing.
-        sharers = np.maximum(
-            c.data_group, c.expert_data_group * bool(self._job.chain.cuts("experts"))
-        )
-        alone = [stage for stage in stages if stage >= least_zero_stage(self._job)] or stages
-        alone = alone if least_zero_stage(self._job) else alone[:1]  # each offloads in its own way
-        c = c.with_each_of("zero_stage", sharers, lambda n: stages if n > 1 else alone)
-        c = c.with_each_of("cp_mode", c.cp, lambda cp: modes if cp > 1 else modes[:1])
-        if _HIERARCHICAL in modes[1:] and not axes.cp_mode:
-            c = c.take((c.cp_mode != _HIERARCHICAL) | has_two_levels(self._job, c))
+        launched = (launched_mode(job, mode) for mode in axes.cp_mode or offers.cp_modes)
+        c = Columns.of().with_each("zero_stage", stages)
+        c = c.with_each("cp_mode", _indices("cp_mode", dict.fromkeys(launched)))
         c = c.with_each("shard_group", axes.shard_group or [AUTO])
         if axes.recompute_layers:
             c = c.with_each("recompute_layers", sorted(axes.recompute_layers))
             c = c.with_each("recompute", _indices("recompute", axes.recompute or ["none"]))
-            c = c.with_implied_recompute()
-        else:
-            c = c.with_each("recompute", _indices("recompute", recompute))
-            if searches_recomputed_layers(self._job, axes):
-                c = replace(
-                    c, recompute_layers=np.where(c.recompute == FULL_RECOMPUTE, FEWEST, AUTO)
-                )
-        return self._valid(c, rules.mode_rules(self._job, c))
+            return c.with_implied_recompute()
+        c = c.with_each("recompute", _indices("recompute", axes.recompute or useful_recompute(job)))
+        if searches_recomputed_layers(job, axes):
+            return c.replace(recompute_layers=np.where(c.recompute == FULL_RECOMPUTE, FEWEST, AUTO))
+        return c
+
+    def allowed(self, grids: Columns, modes: Columns, has_batches: Flags) -> Flags:
+        """[grid, mode]. Most rules read only one of the two, so the columns broadcast."""
+        job, least = self._job, least_zero_stage(self._job)
+        check_count(
+            len(grids) * len(modes) // len(distinct_rows(modes.zero_stage, modes.cp_mode)[0])
+        )
+        c = grids.replace(**{name: getattr(modes, name)[:, None] for name in MODES})
+        # With nobody to share with, or no context parallelism, the other values change nothing.
+        sharers = np.maximum(c.data_group, c.expert_data_group * bool(job.chain.cuts("experts")))
+        alone = c.zero_stage == modes.zero_stage[0]
+        if least:  # each offloads in its own way
+            alone = (c.zero_stage >= least) | (modes.zero_stage[-1] < least)
+        is_first = c.cp_mode == modes.cp_mode[0]
+        useful = has_batches & ((sharers > 1) | alone) & ((c.cp > 1) | is_first)
+        if (unasked := (c.cp_mode == _HIERARCHICAL) & ~is_first).any() and not self._axes.cp_mode:
+            useful &= ~unasked | has_two_levels(job, c)
+
+        def first_row(alive: Flags) -> Row:
+            grid, mode = np.argwhere(alive.T)[:1].T
+            return in_modes(grids.take(grid), modes, mode).row(0)
+
+        return self._alive(useful, rules.mode_rules(job, c), first_row).T.copy()
 
     def in_modes(self, c: Columns) -> Columns:
         return self._valid(c, rules.mode_rules(self._job, c))
@@ -293,16 +313,22 @@ class _Lister:
         return sorted(set(allowed).intersection(divisors(whole))) or allowed[:1]
 
     def _valid(self, c: Columns, applying: Iterable[Rule]) -> Columns:
-        alive, strictest = np.ones(len(c), np.bool_), rules.strictest_tier(self._job)
+        alive = self._alive(np.ones(len(c), np.bool_), applying, lambda a: c.row(int(a.argmax())))
+        return c if alive.all() else c.take(alive)
+
+    def _alive(
+        self, alive: Flags, applying: Iterable[Rule], first_row: Callable[[Flags], Row]
+    ) -> Flags:
+        strictest = rules.strictest_tier(self._job)
         for rule in applying:
-            if rule.holds.all() or (rule.tier > strictest and self._is_waived(rule)):
+            if np.count_nonzero(rule.holds) == rule.holds.size:  # quicker than `all`
+                continue
+            if rule.tier > strictest and self._is_waived(rule):
                 continue
             if not (left := alive & rule.holds).any():
-                raise NoValidLayoutError(
-                    f"no layout is valid: {rule.message(c.row(int(alive.argmax())))}"
-                )
+                raise NoValidLayoutError(f"no layout is valid: {rule.message(first_row(alive))}")
             alive = left
-        return c if alive.all() else c.take(alive)
+        return alive
 
     def _is_waived(self, rule: Rule) -> bool:
         if rule.tier == Tier.EXPERIMENTAL and self._job.recipe.experimental:
