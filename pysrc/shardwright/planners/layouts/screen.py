@@ -28,7 +28,7 @@ _MANY_SETTINGS = 8000
 
 _FIRST_SETTINGS, _FIRST_SHARE, _GROWTH = 3000, 0.06, 2.5
 """How a search with no cutoff widens."""
-_PRICED_FOR_EACH = 7
+_PRICED_FOR_EACH = 8
 """About so many batches need their experts priced for each one that is let through."""
 _ROUNDING = 1 - 2e-5
 """Twice the core's margin."""
@@ -71,11 +71,12 @@ class Screen:
         """Paces that let more and more settings through. Beyond `most_s`, any will do."""
         share = max(_FIRST_SHARE, _FIRST_SETTINGS / self.catalog.sizes.sum())
         while share < 0.5:
-            covered_s = np.inf
+            floors = self._floors
             if len(self._pending):
-                covered_s = _quantile(self._least, _PRICED_FOR_EACH * share)
-                self._add_experts(min(covered_s, most_s))
-            yield min(_quantile(self._floors[self.catalog.cp_modes], share), covered_s)
+                self._add_experts(min(_quantile(self._least, _PRICED_FOR_EACH * share), most_s))
+                floors = self._floors.copy()
+                floors[self._pending] = np.inf
+            yield _quantile(floors[self.catalog.cp_modes], share)
             share *= _GROWTH
         yield np.inf
 
