@@ -1,4 +1,5 @@
 import itertools
+import pickle
 import random
 import re
 
@@ -7,7 +8,15 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 
-from shardwright import InputError, load_graph, load_hardware, load_model, simulate, simulate_many
+from shardwright import (
+    Calibration,
+    InputError,
+    load_graph,
+    load_hardware,
+    load_model,
+    simulate,
+    simulate_many,
+)
 from shardwright.planners.layouts import many
 from shardwright.planners.layouts.evaluation import evaluate
 from shardwright.planners.layouts.request import Request
@@ -194,6 +203,70 @@ def test_the_result_of_a_dict_of_layouts_can_be_joined_to_it():
     layouts = {"tp": [1, 2], "pp": 2, "cp": [1, 1, 1]}
     rows = simulate_many("gpt2", layouts, cp=2, **JOB)  # the keyword wins
     assert rows["dp"].tolist() == [4, 2] and not rows.keys() & layouts.keys()
+
+
+@pytest.mark.parametrize("index", [None, [2, 0, 3, 1], list("abcd")])
+def test_a_frame_of_layouts_alone_gives_a_frame_that_reads_as_the_first_releases_dict(index):
+    layouts = {"tp": [1, 2, 4, 5], "pp": [2, 1, 2, 1]}
+    jobs, arrays = pd.DataFrame(layouts, index=index), simulate_many("gpt2", layouts, **JOB)
+    rows = simulate_many("gpt2", jobs, **JOB)
+    uses = [
+        lambda r: [r["dp"][0], r["dp"][-1], r["error"][3], (2 * r["dp"])[1]],
+        lambda r: r["dp"][np.argsort(r["step_time_s"])],
+        lambda r: r["dp"][np.nanargmin(r["step_time_s"])],
+        lambda r: r["dp"][r["fits"]][1],
+        lambda r: [*r["dp"][1:3], *r["dp"][[3, 0]]],
+        lambda r: r["mfu"].reshape(2, 2),
+        lambda r: r["dp"][:, None],
+        lambda r: ["" in r["error"], "dp" in r, "tp" in r],
+        lambda r: [list(r), list(r.keys()), list(r | {}), list({} | r)],
+        lambda r: [column[0] for column in r.values()][:3],
+        lambda r: jobs.assign(**r)["mfu"],
+        lambda r: jobs.join(pd.DataFrame(r, index=jobs.index))["mfu"],
+        lambda r: pa.table(r)["dp"],
+    ]
+    for use in uses:
+        np.testing.assert_array_equal(np.asarray(use(rows)), np.asarray(use(arrays)))
+
+    plain = pd.DataFrame(arrays, index=jobs.index)
+    for use in (
+        lambda r: jobs.join(r).sort_values("mfu"),
+        lambda r: r[r.fits].query("dp > 2").nsmallest(2, "step_time_s"),
+        lambda r: r.groupby("fits")[["mfu"]].max(),
+        lambda r: r.loc[[r["mfu"].idxmax()]].describe(),
+        lambda r: r["dp"].sort_values().to_frame(),
+    ):
+        pd.testing.assert_frame_equal(use(rows), use(plain))
+    assert (str(rows), rows.to_csv()) == (str(plain), plain.to_csv())
+    assert pickle.loads(pickle.dumps(rows)).equals(plain)
+
+
+@pytest.mark.parametrize("table", [dict, pd.DataFrame])
+@pytest.mark.parametrize(
+    ("columns", "message"),
+    [
+        ({"tp": [1, 0]}, r"tp\[1\] is 0"),
+        ({"tp": [1.5]}, "whole number"),
+        ({"schedule": ["gpip"]}, "Did you mean 'gpipe'"),
+    ],
+)
+def test_among_layouts_alone_a_malformed_cell_is_refused(table, columns, message):
+    with pytest.raises(InputError, match=message):
+        simulate_many("gpt2", table(columns), **JOB)
+
+
+@pytest.mark.parametrize("rows", [2, 40])
+@pytest.mark.parametrize("name", ["nvlink_efficiency", "own_copy_share"])
+def test_a_column_holds_over_a_calibration(rows, name):
+    """Forty rows are priced on a tape."""
+    figures, measured = np.linspace(0.3, 0.9, rows), {"nvlink_efficiency": 0.5}
+    calibration = Calibration(gpu="h100", hardware=measured)
+    job = JOB | {"gpu": "h100", "gpus": 8, "tp": 4, "sequence_parallel": False}
+    found = simulate_many("gpt2", {name: figures}, **job, calibration=calibration)["step_time_s"]
+    for at in (0, -1):
+        stated = calibration.replace(hardware=measured | {name: figures[at]})
+        assert found[at] == simulate("gpt2", **job, calibration=stated).step_time_s
+    assert found[0] != found[-1]
 
 
 @pytest.mark.parametrize(

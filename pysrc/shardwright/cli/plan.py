@@ -146,12 +146,13 @@ def plan(
     with progress_bar("Layouts") as progress, reporting_to(progress):
         found = layouts.plan(model, **flags)
         answers = {question: found.why(**pins) for question, pins in questions.items()}
+        gains = found.upgrades() if upgrades else None
     if (picked := getattr(found, pick)) is None:
         raise InputError("no conventional layout fits within these limits; use --pick recommended.")
     if out is not None:
         picked.save(out)
     taken = [] if out is None and export is None else [_taken(pick, picked, found)]
-    shown = _WithAnswers(found, answers, taken, found.upgrades() if upgrades else None)
+    shown = _WithAnswers(found, answers, taken, gains)
     exporting.show(shown, picked, as_json=as_json)
     if export is not None and export_out is None and not as_json:  # it replaced the tables
         print(f"note: {taken[0]}", file=sys.stderr)

@@ -41,6 +41,10 @@ class Frame:
         return not (self._is_pandas or self._arrow)
 
     @property
+    def is_arrow(self) -> bool:
+        return self._arrow is not None
+
+    @property
     def rows(self) -> int:
         """0 for a dict, whose columns may differ in length."""
         return 0 if self.is_dict else len(self._table)
@@ -79,6 +83,14 @@ class Frame:
                 table = table.append_column(name, self._arrow.array(column, kind))
             return table
         return {new: _as_array(self._table[n], rows) for n, new in names.items()} | dict(added)
+
+    def figures_alone(self, figures: Mapping[str, NDArray[Any]]) -> Any:
+        """A dict, or for a data frame one with its index that also reads as that dict."""
+        if not self._is_pandas:
+            return dict(figures)
+        from shardwright.files.dict_frame import DictFrame
+
+        return DictFrame(figures, index=self._table.index if self.rows else None)
 
     def _free(self, name: Any, added: Mapping[str, Any]) -> Any:
         free = name

@@ -75,12 +75,21 @@ class Calibration(Checked):
     def applied_to(self, hardware: Hardware) -> Hardware:
         if not self.hardware or self.gpu not in (None, hardware.name):
             return hardware
-        # A rate that was measured without these two is the bus bandwidth of every collective.
-        zeroed = ("switch_share", "own_copy_share") * ("nvlink_efficiency" in self.hardware)
         try:
-            return hardware.replace(**dict.fromkeys(zeroed, 0.0) | self.hardware)
+            return hardware.replace(**self._figures)
         except InputError as error:
             raise InputError(f"the calibration's [hardware]: {error}") from None
+
+    def overruled(self, figures: dict[str, float]) -> "Calibration":
+        """With these checked figures, wherever it would replace them."""
+        stated = {name: figures[name] for name in self._figures if name in figures}
+        return self.model_copy(update={"hardware": self.hardware | stated}) if stated else self
+
+    @property
+    def _figures(self) -> dict[str, float]:
+        # A rate that was measured without these two is the bus bandwidth of every collective.
+        zeroed = ("switch_share", "own_copy_share") * ("nvlink_efficiency" in self.hardware)
+        return dict.fromkeys(zeroed, 0.0) | self.hardware
 
     def closest_fit(
         self, gpu: str, framework: str | None = None, precision: str | None = None

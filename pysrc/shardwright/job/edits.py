@@ -5,6 +5,7 @@ from typing import Any
 
 from shardwright.errors import InputError
 from shardwright.hardware import Hardware
+from shardwright.hardware.calibration import shared_calibration
 from shardwright.job.settings import SETTINGS
 from shardwright.models.loading import AnyModel
 from shardwright.models.transformer import Transformer
@@ -62,6 +63,18 @@ def edited_model(model: AnyModel, changes: Mapping[str, Any]) -> AnyModel:
 def edited_gpu(gpu: Hardware, changes: Mapping[str, Any]) -> Hardware:
     """With some of GPU_NUMBERS changed."""
     return gpu.replace(**changes) if changes else gpu
+
+
+def with_edits(point: Mapping[str, Any], subject: str = "model") -> tuple[Any, dict[str, Any]]:
+    """The model under `subject`, and the planner's keywords, with the names above applied."""
+    keywords = dict(point)
+    if figures := take(keywords, *FIGURES):
+        keywords["gpu"] = edited_gpu(keywords["gpu"], figures)
+        # A figure that is stated holds over a measured one, as network_gbps does.
+        if source := keywords.get("calibration"):
+            stated = {name: getattr(keywords["gpu"], name) for name in figures}
+            keywords["calibration"] = shared_calibration(source).overruled(stated)
+    return edited_model(keywords.pop(subject), take(keywords, *DIMENSIONS, *SHAPE_FLAGS)), keywords
 
 
 def take(values: dict[str, Any], *names: str) -> dict[str, Any]:

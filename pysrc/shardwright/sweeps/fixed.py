@@ -9,13 +9,13 @@ from numpy.typing import NDArray
 
 from shardwright.errors import InputError
 from shardwright.files.frames import Fields
+from shardwright.job.edits import with_edits
 from shardwright.job.job import Job
 from shardwright.job.layout import Accumulation, GivenLayout
 from shardwright.kernels.arrays import Counts
 from shardwright.planners.layouts.given import as_columns, numbers_or_reasons, wrong_dp
 from shardwright.planners.layouts.many import price_columns
 from shardwright.planners.layouts.plan_rows import PREDICTED
-from shardwright.sweeps.subjects import with_edits
 
 SIMULATE_FIELDS: Fields = {**PREDICTED, "dp": int}
 

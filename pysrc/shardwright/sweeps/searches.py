@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import TypeAlias
 
 from shardwright.files.frames import Fields
+from shardwright.job.edits import with_edits
 from shardwright.job.job import Job
 from shardwright.planners.burst import plan_burst
 from shardwright.planners.layouts.plan_rows import OF_A_PLAN, Row, attributes, plan_row
@@ -13,7 +14,6 @@ from shardwright.planners.layouts.recipes import Recipes, recipes_of
 from shardwright.planners.layouts.search import search_recipes
 from shardwright.planners.layouts.space import Axes
 from shardwright.planners.sharding import plan_sharding
-from shardwright.sweeps.subjects import with_edits
 
 Search: TypeAlias = Callable[[Row, int], list[Row]]
 """The best rows of one point, up to a number."""

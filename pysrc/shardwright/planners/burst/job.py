@@ -167,7 +167,8 @@ class BurstJob(Job):
                 "With no overlap, as in DeepPool, each layer waits for its own sync; the host and "
                 "the optimizer are free, and memory is no limit. --overlap prices a real step."
             )
-        return (*super().notes, *notes)
+        # The text of a burst plan has no range.
+        return (*(note for note in super().notes if note != self.errors.basis), *notes)
 
 
 @cache

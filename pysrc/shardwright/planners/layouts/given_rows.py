@@ -131,6 +131,8 @@ class GivenRows:
         self.count = _one_length(self.carried, varying)
         self.shared = {n: v for n, v in given.items() if n not in varying and v is not None}
         self.columns = {name: Column.of(name, column) for name, column in varying.items()}
+        self.are_layouts_alone = not frame.is_arrow and {*frame.names, *varying} <= set(COLUMNS)
+        """Of one job, with nothing to carry along."""
         self.note = " ".join(filter(None, (*doubts, *map(self._unit_slip, UNITS))))
         """For every row."""
 

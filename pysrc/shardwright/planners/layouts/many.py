@@ -52,6 +52,9 @@ def simulate_many(
     `layouts` (of a dict, those that set nothing), then the figures. An invalid row has NaN
     figures, and its reason in `error`.
 
+    If the columns of a dict or a data frame are only a layout's and its size, the result has the
+    figures alone, to be joined to them, and a cell that no layout could have raises `InputError`.
+
     >>> rows = simulate_many("gpt2", gpu="a100", gpus=8, global_batch=64, seq_len=512, tp=[1, 2, 8])
     >>> rows["dp"][:2], rows["error"][2]
     (array([8, 4]), "tp must divide the model's 12 attention heads")
@@ -60,6 +63,8 @@ def simulate_many(
     frame = frame.without(earlier_results(frame.names))
     given = GivenRows(frame, {"model": model, "gpu": gpu, **keywords})
     results = _Pricer(given, Effort(threads=threads).thread_count).price()
+    if given.are_layouts_alone:
+        return frame.figures_alone(results.columns(given.note))
     return given.carried.with_columns(results.columns(given.note), given.count)
 
 
@@ -102,6 +107,8 @@ class _Pricer:
             for at in np.flatnonzero(column.is_empty):  # those rows take the default instead
                 values[at] = NAMED_VALUES.get(name, [1])[0]
             numbers, reasons = numbers_or_reasons(name, values)
+            if self._given.are_layouts_alone and reasons.any():
+                as_numbers(name, [values[at] for at in column.which])  # raises, and names the row
             self._layouts[name] = numbers[column.which]
             bad = np.flatnonzero(is_good & (reasons != "")[column.which])
             self._results.put(bad, {"error": reasons[column.which[bad]]})

@@ -105,7 +105,7 @@ class DataParallelJob(Job):
             name = "offload_layers" if self.recipe.offload_layers else "offload"
             raise InputError(
                 f"{name} is {getattr(self.recipe, name)!r}, but shard and memory keep activations "
-                "on the GPU. Leave them out of it, or use plan or simulate."
+                "on the GPU. Offload only weights and the optimizer, or use plan or simulate."
             )
         for refusal in reversed(list(offload_refusals(self))):
             if refusal.alone_too or self.size.gpus > 1:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from shardwright.hardware import Hardware
-from shardwright.job.edits import DIMENSIONS, FIGURES, SHAPE_FLAGS, edited_gpu, edited_model, take
+from shardwright.job.edits import DIMENSIONS, FIGURES, with_edits
 from shardwright.job.layout import JobSize
 from shardwright.job.settings import Cluster
 from shardwright.models.loading import AnyModel
@@ -49,10 +49,6 @@ class Call(NamedTuple):
 
     def with_numbers(self, numbers: Mapping[Number, Any]) -> "Call":
         """With these, and with the keywords that edit the model or the GPU, applied."""
-        keywords = dict(self.keywords)
-        edits = {MODEL: take(keywords, *DIMENSIONS, *SHAPE_FLAGS), GPU: take(keywords, *FIGURES)}
-        for (of, name), value in numbers.items():
-            edits.get(of, keywords)[name] = value
-        return Call(
-            edited_model(self.model, edits[MODEL]), edited_gpu(self.gpu, edits[GPU]), keywords
-        )
+        point = {**self.keywords, "model": self.model, "gpu": self.gpu}
+        model, keywords = with_edits(point | {name: value for (_, name), value in numbers.items()})
+        return Call(model, keywords.pop("gpu"), keywords)
