@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from shardwright.errors import InputError
 from shardwright.files.frames import Fields
 from shardwright.hardware.mixed import MixedCluster
+from shardwright.job.edits import with_edits
 from shardwright.job.job import Job
 from shardwright.job.layout import Accumulation, GivenLayout
 from shardwright.kernels.arrays import Counts
@@ -18,7 +19,6 @@ from shardwright.planners.layouts.given import as_columns, numbers_or_reasons, w
 from shardwright.planners.layouts.many import price_columns
 from shardwright.planners.layouts.plan_rows import PREDICTED, Row, plan_row
 from shardwright.planners.layouts.simulation import simulate
-from shardwright.sweeps.subjects import with_edits
 
 SIMULATE_FIELDS: Fields = {**PREDICTED, "dp": int}
 
