@@ -13,12 +13,17 @@ from .process import as_installed
 JOB = "mode=plan&model=llama-3.1-70b&gpu=h100&gpus=128&global_batch=256&seq_len=8192"
 SETTLED = "main[data-state=ready] #views[data-state=ready]"
 
-# From the change to the frame after the one that has the ranking, the breakdown and both charts.
+# From the change to the frame after the one with the ranking, notes, breakdown and both charts.
 CHANGE = """(fields) => new Promise((resolve) => {
   const began = performance.now();
   const painted = () => setTimeout(() => resolve(performance.now() - began));
-  const drawn = new MutationObserver(() => (drawn.disconnect(), requestAnimationFrame(painted)));
-  drawn.observe(document.getElementById("overview"), { attributeFilter: ["data-shows"] });
+  const changed = (selector, what) => new Promise((done) => {
+    const observer = new MutationObserver(() => done(observer.disconnect()));
+    observer.observe(document.querySelector(selector), what);
+  });
+  const charts = changed("#overview", { attributeFilter: ["data-shows"] });
+  const notes = changed("#notes ul", { childList: true });
+  Promise.all([charts, notes]).then(() => requestAnimationFrame(painted));
   for (const [name, value] of Object.entries(fields)) {
     const input = document.getElementById(`control-${name}`);
     input.value = value;

@@ -167,6 +167,21 @@ def test_the_python_call_gives_the_picked_plan():
     exec(call["code"], names)
     assert names["plan"].to_dict() == ask(job=job, pick=2)["plan"]
     assert shlex.split(command["code"])[:3] == ["shardwright", "plan", "gpt2"]
+    assert "is number 3" in command["notes"][0]
+
+
+def test_the_notes_are_the_searchs_own():
+    found = shardwright.plan("gpt2", gpu="rtx4090", gpus=2, global_batch=4, seq_len=128, tp=2)
+    notes = ask("notes", planned(gpu="rtx4090", tp="2"))["notes"]
+    assert found.notes
+    assert {*found.notes, found.best.range_basis} <= set(notes)
+
+
+def test_the_frontier_shows_no_layout_of_another_gpu():
+    ranking = ask(job=planned(gpu="a100,h100"), pick=0)["ranking"]
+    shown = [each["is_comparable"] for each in ranking["plans"]]
+    assert shown == [any("h100" in cell for cell in row) for row in ranking["rows"]]
+    assert not all(shown)
 
 
 def test_a_point_of_the_frontier_has_the_headroom_that_plans_it():

@@ -28,7 +28,6 @@ def answer(question: Question) -> dict[str, Any]:
     row = solution.row_of(question.pick)
     plan = solution.plans[row]
     figures, heading = plan.to_dict(), text.heading(plan)
-    leading, notes = _words(solution, plan)
     return {
         "plan": figures,
         "row": row,
@@ -38,8 +37,7 @@ def answer(question: Question) -> dict[str, Any]:
         "verdict": solution.verdict(plan),
         "taken": _taken(solution, plan),
         "key_figures": _key_figures(plan),
-        "leading": list(map(printable, leading)),
-        "notes": list(map(printable, notes)),
+        "leading": list(map(printable, _leading(solution, plan))),
         "ranking": ranking(solution, plan),
         "sections": _plain(_sections(solution)),
         "time": asdict(text.time_table(plan)),
@@ -48,6 +46,16 @@ def answer(question: Question) -> dict[str, Any]:
         "colours": palette(figures["time_breakdown_s"])
         | palette(figures["memory_by_stage_gib"][0]),
     }
+
+
+def notes(question: Question) -> dict[str, Any]:
+    """Some take more simulations, which run while the page draws the answer."""
+    solution, plan = solve(question.job), picked_plan(question)
+    found, leading = solution.search, _leading(solution, plan)
+    of_best = found.best.notes if found else ()
+    of_search = [note for note in found.notes if note not in of_best] if found else []
+    every = [*of_search, *plan.notes, plan.range_basis, *text.heading(plan).lines[1:]]
+    return {"notes": [printable(note) for note in dict.fromkeys(every) if note not in leading]}
 
 
 def frontier(question: Question) -> dict[str, Any]:
@@ -117,21 +125,17 @@ def _key_figures(plan: LayoutPlan) -> list[dict[str, str]]:
     return figures
 
 
-def _words(solution: Solution, plan: LayoutPlan) -> tuple[list[str], list[str]]:
-    """What is read first, and the notes."""
-    leading, notes = list(text.memory_table(plan).lines), list(plan.notes)
+def _leading(solution: Solution, plan: LayoutPlan) -> list[str]:
+    """What is read first."""
+    leading = list(text.memory_table(plan).lines)
     if solution.shortfall:
         reason = solution.shortfall.splitlines()[0]
         leading = [reason[0].upper() + reason[1:]]
-    elif found := solution.search:
-        notes = [*(note for note in found.notes if note not in found.best.notes), *notes]
-        if plan == found.recommended:
-            leading.append(search_text.recommendation(plan, found.best)[0])
+    elif (found := solution.search) and plan == found.recommended:
+        leading.append(search_text.recommendation(plan, found.best)[0])
     elif solution.check and plan is solution.check.plan:
         leading = [line for line in solution.check.answer_lines() if line != text.speed_line(plan)]
-    leading += text.budget_lines(plan)
-    notes = [*notes, plan.range_basis, *text.heading(plan).lines[1:]]
-    return leading, [note for note in dict.fromkeys(notes) if note not in leading]
+    return leading + text.budget_lines(plan)
 
 
 def _sections(solution: Solution) -> list[Section]:

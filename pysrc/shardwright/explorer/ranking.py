@@ -24,7 +24,7 @@ def ranking(solution: Solution, picked: LayoutPlan) -> dict[str, Any]:
         {
             "caption": plan.caption,
             "roles": _roles(solution, plan),
-            "is_same_size": plan.job.size == picked.job.size,
+            "is_comparable": (plan.job.size, plan.job.gpu) == (picked.job.size, picked.job.gpu),
             "step_time_s": plan.step_time_s,
             "peak_memory_gib": plan.peak_memory_gib,
         }

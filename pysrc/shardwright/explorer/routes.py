@@ -25,6 +25,7 @@ STATIC = Path(__file__).with_name("static")
 _ANSWERS: dict[str, Callable[[Question], Any]] = {
     "controls": lambda _: controls(),
     "answer": answers.answer,
+    "notes": answers.notes,
     "frontier": answers.frontier,
     "why": answers.why,
     "compare": answers.compare,

@@ -17,7 +17,7 @@ def launch(question: Question) -> dict[str, Any]:
     return {
         "snippets": [
             *_launch_files(solution.plans[row]),
-            {"title": "The command", "code": _command(job), "notes": []},
+            {"title": "The command", "code": _command(job), "notes": _place(solution, row)},
             {"title": "The Python call", "code": _call(job, solution, row), "notes": []},
         ]
     }
@@ -51,6 +51,16 @@ def _command(job: TypedJob) -> str:
         is_switch = controls_by_name()[name].kind is bool
         words += ["--set", f"{name}={text}"] if is_switch else [f"--{name.replace('_', '-')}", text]
     return shlex.join(words)
+
+
+def _place(solution: Solution, row: int) -> list[str]:
+    """The command gives the whole answer, whichever row is picked."""
+    if row == solution.first:
+        return []
+    if (found := solution.search) is None:
+        return ["It checks your launch, and lists the picked layout among its changes."]
+    place = f"number {row + 1}" if row < len(found.plans) else "the conventional one"
+    return [f"It prints this ranking, in which the picked layout is {place}."]
 
 
 def _call(job: TypedJob, solution: Solution, row: int) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 INK, MUTED, RULE, IDLE = "#1f2933", "#616e7c", "#d9dee4", "#eef1f4"
 BLUE, SKY, TEAL, PURPLE, PINK = "#2f6bc0", "#8dbdea", "#1a9c86", "#8a5fc2", "#e07fb2"
-ORANGE, YELLOW, RED, SLATE, GREY = "#f39c3d", "#f2d355", "#c93a3a", "#3e4c59", "#9aa5b1"
+ORANGE, YELLOW, RED, SLATE, GREY = "#f39c3d", "#f2d355", "#c93a3a", "#5b6c7d", "#9aa5b1"
 
 _NAMES_BY_COLOUR = {
     BLUE: ("forward", "compute", "weights"),

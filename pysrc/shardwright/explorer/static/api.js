@@ -1,7 +1,10 @@
 // Asks the server. A newer question on a channel cancels the older, and the server drops its work.
 
+const UNNOTICED_MS = 350;
+
 const token = takeToken();
 const open = new Map();
+const fading = new Map();
 
 /** The library's message, with the controls that it names. */
 export class Problem extends Error {
@@ -25,11 +28,12 @@ export function cancel(...channels) {
   for (const channel of channels) open.get(channel)?.abort();
 }
 
-/** Throws a Problem, or an AbortError once it is stale. */
-export async function ask(name, question, channel = name) {
+/** Throws a Problem, or an AbortError once it is stale. It is sent `after` that promise, if any. */
+export async function ask(name, question, channel = name, after = null) {
   cancel(channel);
   const controller = new AbortController();
   open.set(channel, controller);
+  if (after) await after;
   const reply = await post(name, question, controller.signal);
   controller.signal.throwIfAborted();
   if (reply.problem) throw new Problem(reply.problem);
@@ -49,16 +53,27 @@ async function post(name, question, signal) {
   }
 }
 
-/** Runs `work`, and keeps `data-state` on the element: busy, then ready or problem. */
+/** What stays busy turns stale. A delayed CSS transition would take a core from the search. */
+export function showState(shown, state) {
+  if (state !== "busy") {
+    clearTimeout(fading.get(shown));
+    shown.classList.remove("stale");
+  } else if (shown.dataset.state !== "busy") {
+    fading.set(shown, setTimeout(() => shown.classList.add("stale"), UNNOTICED_MS));
+  }
+  shown.dataset.state = state;
+}
+
+/** Runs `work`, and keeps the element's state: busy, then ready or problem. */
 export async function tracking(shown, work, onProblem) {
-  shown.dataset.state = "busy";
+  showState(shown, "busy");
   try {
     await work();
-    shown.dataset.state = "ready";
+    showState(shown, "ready");
   } catch (error) {
     if (error.name === "AbortError") return;
     if (!(error instanceof Problem)) throw error;
     onProblem(error);
-    shown.dataset.state = "problem";
+    showState(shown, "problem");
   }
 }

@@ -1,5 +1,8 @@
 // Plotly, in the page's colours. It is large, so it loads while the first answer is worked out.
 
+/** Otherwise Plotly measures each tick label, and the browser lays the page out for each. */
+const UNMEASURED = { tickangle: 0, ticklabeloverflow: "allow" };
+
 const loaded = new Promise((resolve) => {
   const script = Object.assign(document.createElement("script"), { src: "/plotly.js" });
   script.addEventListener("load", resolve);
@@ -33,7 +36,7 @@ export function plain(text) {
 /** `listeners` are attached once, so they must not hold on to one answer. */
 export async function draw(chart, traces, { xaxis, yaxis, ...layout }, listeners = {}) {
   await loaded;
-  const axis = { gridcolor: colour("rule"), zeroline: false, ticklabelstandoff: 4, fixedrange: true };
+  const axis = { ...UNMEASURED, gridcolor: colour("rule"), zeroline: false, ticklabelstandoff: 4, fixedrange: true };
   const whole = {
     width: chart.clientWidth || 400,
     height: 220,

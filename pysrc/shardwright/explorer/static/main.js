@@ -1,8 +1,8 @@
 // Holds the page's state, and brings the answer and the open view up to date with it.
 
 import { readAddress, writeAddress } from "./address.js";
-import { showAnswer, showRefusal } from "./answer.js";
-import { ask, cancel, tracking } from "./api.js";
+import { showAnswer, showNotes, showRefusal } from "./answer.js";
+import { ask, cancel, showState, tracking } from "./api.js";
 import { buildControls, showDefaults, showFields, showProblem } from "./controls.js";
 import { button, byId, copy } from "./dom.js";
 import { EXAMPLES } from "./examples.js";
@@ -98,14 +98,16 @@ function addFiles(files) {
 /** Changes that come at once make one question. */
 function schedule() {
   answer = null;
-  cancel("answer", "view", "why");
-  byId("results").dataset.state = byId("views").dataset.state = "busy";
+  cancel("answer", "notes", "view", "why");
+  for (const id of ["results", "views"]) showState(byId(id), "busy");
   clearTimeout(scheduled);
   scheduled = setTimeout(() => tracking(byId("results"), refresh, refuse));
 }
 
 async function refresh() {
-  answer = await ask("answer", { job: state.job, pick: state.pick });
+  const question = { job: state.job, pick: state.pick };
+  answer = await ask("answer", question);
+  const notes = ask("notes", question);
   showRefusal(null);
   showProblem(null);
   showDefaults(answer.taken);
@@ -113,9 +115,11 @@ async function refresh() {
   showRanking(answer, actions.pick);
   askWhy(state);
   openView(state.view);
+  showNotes(await notes);
 }
 
 function refuse(problem) {
+  showState(byId("views"), "problem");
   showRefusal(problem);
   showProblem(problem, lastChanged);
   writeAddress(state);

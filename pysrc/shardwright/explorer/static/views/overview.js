@@ -9,18 +9,18 @@ let known = { answerOf: null, frontier: [] };
 export async function showOverview({ question, answer, actions }) {
   const answerOf = JSON.stringify([question.job, answer.frontier_of]);
   const isKnown = known.answerOf === answerOf;
-  // The frontier takes more searches, so the server works on it while the rest is drawn.
-  const searching = isKnown ? known : ask("frontier", question, "view");
-  const drawFirst = async () => {
-    showTime(answer);
-    const frontier = isKnown ? known.frontier : [];
-    await Promise.all([drawMemory(answer), drawFrontier(answer, frontier, actions)]);
-    byId("overview").dataset.shows = answer.title;
-  };
-  const [{ frontier }] = await Promise.all([searching, drawFirst()]);
-  if (isKnown) return;
+  showTime(answer);
+  const charts = [drawMemory(answer), drawFrontier(answer, isKnown ? known.frontier : [], actions)];
+  const drawn = Promise.all(charts).then(() => (byId("overview").dataset.shows = answer.title));
+  if (isKnown) return drawn;
+  // The frontier's searches would take the cores that the browser paints with.
+  const { frontier } = await ask("frontier", question, "view", drawn.then(painted));
   known = { answerOf, frontier };
   await drawFrontier(answer, frontier, actions);
+}
+
+function painted() {
+  return new Promise((resolve) => requestAnimationFrame(() => setTimeout(resolve)));
 }
 
 function showTime({ time, colours }) {
@@ -82,7 +82,7 @@ function drawFrontier({ ranking, row, memory_limit_gib: limit }, frontier, actio
     name: plan.caption.replace(/(, [^,]*, [^,]*, [^,]*), /, "$1\n"),
     row: at,
   }));
-  const rivals = ranked.filter((point) => ranking.plans[point.row].is_same_size);
+  const rivals = ranked.filter((point) => ranking.plans[point.row].is_comparable);
   const trace = (name, points, marker, more = {}) => ({
     type: "scatter",
     mode: "markers",
