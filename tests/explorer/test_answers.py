@@ -150,6 +150,12 @@ def test_each_cell_of_the_map_is_what_a_search_of_its_own_finds():
     assert (odd["verdict"], "batch" in odd["words"]) == ("invalid", True)
 
 
+def test_a_length_that_the_job_forbids_spoils_only_its_own_cell():
+    cells = ask("fits", planned(mean_seq_len="50", tp="2"))["cells"]
+    assert [cell["verdict"] for cell in cells[:3]] == ["invalid", "fits", "fits"]
+    assert "mean_seq_len is 50" in cells[0]["words"]
+
+
 def test_the_page_and_its_map_doubt_the_same_launch():
     job = pasted("train.yaml", AXOLOTL.format("gpt2") + "rl: grpo")
     assert ask(job=job)["verdict"] == "may_not_fit"

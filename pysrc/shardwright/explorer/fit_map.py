@@ -35,7 +35,10 @@ def column(question: Question) -> dict[str, Any]:
     if solution.check:
         outcomes = [_simulated(plan, batch, seq_len) for seq_len in lengths]
     else:
-        outcomes = list(_searched(question.job, plan, batch, lengths))
+        refused = dict(_refused_lengths(plan, lengths))
+        allowed = [seq_len for seq_len in lengths if seq_len not in refused]
+        found = dict(zip(allowed, _searched(question.job, plan, batch, allowed), strict=True))
+        outcomes = [refused.get(seq_len) or found[seq_len] for seq_len in lengths]
     return {
         "batches": _doubled(plan.global_batch, _BATCH_DOUBLINGS, MAX_BATCH),
         "lengths": lengths,
@@ -52,6 +55,15 @@ def _simulated(plan: LayoutPlan, batch: int, seq_len: int) -> _Outcome:
         return simulate(plan, global_batch=batch, seq_len=seq_len)
     except InputError as error:
         return error
+
+
+def _refused_lengths(plan: LayoutPlan, lengths: list[int]) -> Iterator[tuple[int, InputError]]:
+    """Such as one below the job's mean_seq_len."""
+    for seq_len in lengths:
+        try:
+            _ = plan.job.changed(seq_len=seq_len).size
+        except InputError as error:
+            yield seq_len, error
 
 
 def _searched(
