@@ -124,7 +124,9 @@ def _fixed_layouts(
 ) -> Iterator[tuple[Counts, list[Any]]]:
     shared = [name for name in points.names if name not in COLUMNS]
     _, group = points.groups(rows, shared, same_presence=COLUMNS)
-    order = np.argsort(group, kind="stable")
+    # Layouts of one length share their ops' prices, so a batch takes few lengths.
+    _, length = points.groups(rows, ["seq_len"])
+    order = np.lexsort((length, group))
     rows, group = rows[order], group[order]
     start = 0
     while start < len(rows):

@@ -170,7 +170,7 @@ class _Work:
             with closing(venue.results(batches, len(pending))) as results:
                 for batch, rows in results:
                     store.add(rows, self.labelled(rows, batch.points) if folder else None)
-                    done += int(copies[np.searchsorted(keys, batch.keys)].sum())
+                    done += int(copies[np.searchsorted(keys, np.sort(batch.keys))].sum())
                     progress(done, len(self.points))
         finally:
             store.save()
@@ -182,9 +182,9 @@ class _Work:
 
         keys = rows["key"].to_numpy()
         order = np.argsort(keys, kind="stable")  # a point's rows come together, best first
-        start, end = (
-            np.searchsorted(keys[order], self._keys[points], s) for s in ("left", "right")
-        )
+        # Keys are hashes, and looking them up in order spares the cache.
+        wanted, which = np.unique(self._keys[points], return_inverse=True)
+        start, end = (np.searchsorted(keys[order], wanted, s)[which] for s in ("left", "right"))
         counts = end - start
         places = np.repeat(start - (np.cumsum(counts) - counts), counts) + np.arange(counts.sum())
         points = np.repeat(points, counts)
