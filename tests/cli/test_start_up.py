@@ -13,12 +13,13 @@ from shardwright.cli.commands import COMMANDS
 JOB = "llama-3.1-8b --gpu h100 --gpus 8 --global-batch 8 --seq-len 512"
 HEAVY = "numba llvmlite scipy pandas pyarrow matplotlib torch transformers huggingface_hub jinja2"
 FOR_NO_PLAIN_JOB = f"""
-    {HEAVY} yaml tree_sitter rich.table rich.progress
+    {HEAVY} yaml tree_sitter tomli_w html rich.table rich.progress
     .calibration .checking .sweeps .views .timeline .cli.check .cli.burst
     .planners.burst .planners.sharding .kernels.branches .kernels.engine .kernels.sharding
     .frameworks.exports .frameworks.reading .frameworks.torchtitan .frameworks.transformers
     .models.families.family .models.parts.mamba .models.parts.captured .models.graph.builder
-    .pytorch.capture .pytorch.configs.cache
+    .models.parts.scan .models.graph.liveness .models.graph.modules
+    .plans.saved .plans.version1 .planners.layouts.upgrades .pytorch.capture .pytorch.configs.cache
 """
 SIMULATE = "sw.simulate('llama-3.1-8b', gpu='h100', gpus=8, global_batch=8, seq_len=512)"
 

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Context, Option
 
@@ -20,8 +20,10 @@ from shardwright.job.topics import BUDGET, TUNING
 from shardwright.kernels.progress import reporting_to
 from shardwright.planners.layouts import LayoutPlan, LayoutSearch
 from shardwright.planners.layouts.typed import parse_pins, parse_values
-from shardwright.planners.layouts.upgrades import Upgrades
 from shardwright.pytorch import layouts
+
+if TYPE_CHECKING:
+    from shardwright.planners.layouts.upgrades import Upgrades
 
 _PICKS = {"best": "fastest", "recommended": "recommended", "conventional": "conventional"}
 
@@ -31,7 +33,7 @@ class _WithAnswers(Displayed):
     found: LayoutSearch
     answers: dict[str, str]
     taken: list[str]
-    upgrades: Upgrades | None
+    upgrades: "Upgrades | None"
 
     def to_dict(self) -> dict[str, Any]:
         asked = {"why": self.answers, "upgrades": self.upgrades and self.upgrades.to_dict()}

@@ -18,13 +18,13 @@ from shardwright.models.graph.folding import FoldedGraph
 from shardwright.models.graph.liveness import (
     Block,
     Liveness,
-    allocated,
     rerun_layers,
     trained_outputs,
     value_bytes_of,
 )
 from shardwright.models.graph.modules import Span
 from shardwright.models.parts.ops import FP32_BYTES
+from shardwright.models.storage import allocated
 
 
 class GraphUnit(NamedTuple):

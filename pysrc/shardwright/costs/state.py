@@ -20,9 +20,9 @@ from shardwright.costs.widths import (
 )
 from shardwright.hardware import Collective
 from shardwright.job.job import Job
-from shardwright.models.graph.liveness import allocated
 from shardwright.models.parts import ParameterGroup
 from shardwright.models.parts.ops import FP32_BYTES
+from shardwright.models.storage import allocated
 
 
 class Sharing(NamedTuple):

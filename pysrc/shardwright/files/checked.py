@@ -39,6 +39,8 @@ class Checked(BaseModel):
             self._build(fields)
 
     def _build(self, fields: dict[str, Any]) -> None:
+        if not self.__pydantic_complete__:
+            _build_parts(type(self))
         try:
             super().__init__(**fields)
         except ValidationError as error:
@@ -70,6 +72,13 @@ class Checked(BaseModel):
         for name in vars(copy).keys() - type(self).model_fields.keys() if update else ():
             del vars(copy)[name]
         return copy
+
+
+def _build_parts(kind: type[Checked]) -> None:
+    """Their schemas are then made once, and not once more within that of the whole."""
+    for field in kind.model_fields.values():
+        if type(field.annotation) is type(Checked):
+            field.annotation.model_rebuild()
 
 
 class Unit(NamedTuple):

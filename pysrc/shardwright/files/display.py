@@ -1,6 +1,5 @@
 """How results show themselves: the same sections in a terminal, as plain text and in Jupyter."""
 
-import html
 import io
 import re
 from abc import ABC, abstractmethod
@@ -46,6 +45,8 @@ class Section:
         return all(row[column][:1] in "0123456789+-$<" for row in self.rows)
 
     def to_html(self) -> str:
+        import html
+
         def row(tag: str, cells: Sequence[str]) -> str:
             return f"<tr>{''.join(f'<{tag}>{html.escape(cell)}</{tag}>' for cell in cells)}</tr>"
 

@@ -2,8 +2,6 @@
 
 from typing import Literal, TypeAlias
 
-import tomli_w
-
 from shardwright.errors import InputError
 from shardwright.files.cache import parsed_once
 from shardwright.files.checked import Checked, Count, NotNegative, Positive
@@ -70,6 +68,8 @@ class Calibration(Checked):
 
     def save(self, path: PathLike) -> None:
         body = self.model_dump(mode="json", exclude_none=True)
+        import tomli_w
+
         write_text(path, tomli_w.dumps(wrap("calibration", body)))
 
     def applied_to(self, hardware: Hardware) -> Hardware:

@@ -58,7 +58,7 @@ def settings_of(*groups: type[Checked]) -> Iterator[Setting]:
 
 
 def derived(name: str, base: type[Checked], fields: dict[str, tuple[Any, Any]]) -> Any:
-    """A class with these annotations and defaults. It must be bound to `name` beside `base`."""
+    """A class with these annotations and defaults. To be pickled, it must be beside `base`."""
     definitions: dict[str, Any] = fields
     return create_model(name, __base__=base, __module__=base.__module__, **definitions)
 

@@ -6,7 +6,7 @@ from typing import Any
 from shardwright.errors import InputError
 from shardwright.job.declaring import plain_name
 from shardwright.job.framework import Behaviour
-from shardwright.job.settings import Recipe, Said
+from shardwright.job.settings import Recipe, partial_recipe
 from shardwright.job.switches import SCALINGS
 from shardwright.job.tuning import ADAPTED, members
 from shardwright.models.storage import FOUR_BIT, STORAGE_BYTES, Quantization
@@ -46,7 +46,7 @@ def recipe_of(
     has_microscaling: bool = False,
 ) -> Recipe:
     """What was stated, over what that implies, over the framework's habits."""
-    said, fields = Said(**stated), Recipe.model_fields
+    said, fields = partial_recipe(stated), Recipe.model_fields
     required = (name for name in fields if fields[name].is_required())
     values = {name: getattr(behaviour, HABITS.get(name, name)) for name in required}
     values |= _of_switches(said, stated, behaviour, has_microscaling=has_microscaling)

@@ -10,7 +10,6 @@ from shardwright.models.graph import LayerGraph
 from shardwright.models.loading import AnyModel
 from shardwright.models.model import Model
 from shardwright.models.parts import Embedding
-from shardwright.models.parts.scan import Scan
 from shardwright.models.storage import STORAGE_BYTES
 
 _MEASURED = ("nf4", "gptq4")
@@ -99,6 +98,8 @@ def of_training(model: Model, recipe: Recipe, behaviour: Behaviour) -> Iterator[
 def _adapter_notes(model: Model, recipe: Recipe) -> Iterator[str]:
     if any(unit.tower_tp and unit.tuning.adapters for unit in model.units):
         yield "The tower's blocks take adapters too; frozen tower leaves them out."
+    from shardwright.models.parts.scan import Scan
+
     scans = any(isinstance(part, Scan) for unit in model.units for part in unit.parts)
     if scans and recipe.targets & set("qkv"):
         yield "In linear-attention and Mamba layers, q, k and v are one adapter on the input."

@@ -1,7 +1,9 @@
 """Every setting that the planners share, each declared once."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from functools import lru_cache
+from types import SimpleNamespace
 from typing import Annotated, Any, Literal, TypeAlias, TypedDict
 
 from pydantic import BeforeValidator, Field
@@ -278,14 +280,26 @@ class Recipe(Checked):
         return members(self.frozen)
 
 
-Said = derived("Said", Checked, {s.name: (s.kind | None, None) for s in settings_of(Recipe)})
-"""A recipe as far as it was stated."""
-
 SETTINGS = {
     setting.name: setting
     for setting in settings_of(Cluster, Restated, Recipe, Layout, Accumulation)
 }
 ALIASES = {alias: name for name, setting in SETTINGS.items() for alias in setting.about.aliases}
+
+_UNSAID = dict.fromkeys(Recipe.model_fields)
+
+
+def partial_recipe(stated: Mapping[str, Any]) -> Any:
+    """A recipe as far as it was stated, with each value checked. The other settings are None."""
+    names = frozenset(name for name, value in stated.items() if value is not None)
+    checked = vars(_checker_of(names)(**{name: stated[name] for name in names})) if names else {}
+    return SimpleNamespace(**_UNSAID | checked)
+
+
+@lru_cache(maxsize=256)
+def _checker_of(names: frozenset[str]) -> Any:
+    """One for all the settings would take longer to build than a small search."""
+    return derived("Stated", Checked, {n: (SETTINGS[n].kind, ...) for n in _UNSAID if n in names})
 
 
 class UnlistedOptions(TypedDict, total=False):

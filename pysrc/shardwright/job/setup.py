@@ -21,7 +21,7 @@ from shardwright.job.framework import (
 )
 from shardwright.job.given import Given, of_hardware, of_software
 from shardwright.job.implied import method_of, recipe_of
-from shardwright.job.settings import Cluster, Recipe, Restated, Said
+from shardwright.job.settings import Cluster, Recipe, Restated, partial_recipe
 from shardwright.job.tuned_chain import kernels_of, model_targets, second_model, tuned_chain
 from shardwright.models.graph import LayerGraph, Precision
 from shardwright.models.graph.folding import FoldedGraph, folded
@@ -128,7 +128,7 @@ class Setup(Given):
 
     @of_software
     def _framework(self) -> tuple[Framework, tuple[str, ...]]:
-        adapts = method_of(Said(**self.stated(Recipe))) != "full"
+        adapts = method_of(partial_recipe(self.stated(Recipe))) != "full"
         if (named := self.given.get("framework", self.default_framework)) is not None:
             return resolve_framework(named, adapts=adapts)
         if adapts:
@@ -183,7 +183,8 @@ class Setup(Given):
 
     @of_software
     def cost_model(self) -> UsedCostModel:
-        return _Objects(**self.stated(_Objects)).cost_model
+        stated = self.stated(_Objects)
+        return _Objects(**stated).cost_model if stated else None
 
     @of_software
     def _calibrated(self) -> Calibrated:

@@ -64,3 +64,15 @@ def _storage(config: Mapping[str, Any]) -> Storage | None:
 
 def _listed(value: Any) -> list[Any]:
     return value if isinstance(value, list) else []
+
+
+ALLOCATION_BYTES = 512
+"""PyTorch's CUDA allocator rounds each block up to a multiple of this."""
+
+
+def allocated(size_bytes: Any) -> Any:
+    """
+    >>> allocated(0), allocated(1), allocated(1024)
+    (0, 512, 1024)
+    """
+    return -(-size_bytes // ALLOCATION_BYTES) * ALLOCATION_BYTES

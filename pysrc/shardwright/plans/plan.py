@@ -14,7 +14,6 @@ from shardwright.hardware import Hardware
 from shardwright.job.framework import Framework
 from shardwright.job.job import Job
 from shardwright.plans.figures import derived_figures, room_left, with_verdict_named
-from shardwright.plans.saved import save_plan
 
 if TYPE_CHECKING:
     from shardwright.timeline import Timeline
@@ -289,6 +288,8 @@ class Plan(Displayed):
 
     def save(self, path: PathLike) -> None:
         """Write one file with the decisions and every input, to edit and price again."""
+        from shardwright.plans.saved import save_plan
+
         prediction = self._figures() | {"notes": list(self.notes)}
         save_plan(path, self.planner, self.job, self._saved_decisions(), prediction)
 

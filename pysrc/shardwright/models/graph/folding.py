@@ -3,15 +3,17 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from shardwright.errors import InputError
 from shardwright.models.graph.graph import LayerGraph, Precision
 from shardwright.models.graph.layer import Parameter
-from shardwright.models.graph.liveness import Liveness
-from shardwright.models.graph.modules import ModuleTree, Span
 from shardwright.models.parts import ParameterGroup
 from shardwright.models.parts.sizes import as_size
+
+if TYPE_CHECKING:
+    from shardwright.models.graph.liveness import Liveness
+    from shardwright.models.graph.modules import ModuleTree, Span
 
 
 class FoldedGraph:
@@ -23,11 +25,13 @@ class FoldedGraph:
         self.graph, self._wrap = graph, wrap
 
     @cached_property
-    def tree(self) -> ModuleTree:
+    def tree(self) -> "ModuleTree":
+        from shardwright.models.graph.modules import ModuleTree
+
         return ModuleTree(self.graph)
 
     @cached_property
-    def spans(self) -> list[Span]:
+    def spans(self) -> list["Span"]:
         return self.tree.spans(self._wrap)
 
     @cached_property
@@ -47,7 +51,9 @@ class FoldedGraph:
         needs_gradient = self.graph.needs_gradient
         return [at > 1 and needs_gradient[span.inner[-1]] for at, span in enumerate(self.spans)]
 
-    def liveness(self, batch: int, precision: Precision, *, recompute: bool) -> Liveness:
+    def liveness(self, batch: int, precision: Precision, *, recompute: bool) -> "Liveness":
+        from shardwright.models.graph.liveness import Liveness
+
         spans = [s.inner for s in self.spans if recompute and self.tree.can_recompute(s.inner)]
         return Liveness(self.tree, batch, precision, spans)
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -11,21 +11,11 @@ from shardwright.kernels.arrays import Floats
 from shardwright.models.graph import Kind, Layer, LayerGraph, Parameter, Precision, Tensor
 from shardwright.models.graph.modules import ModuleTree
 from shardwright.models.parts.ops import FP32_BYTES
+from shardwright.models.storage import allocated
 
 _HANDS_GRADIENT_ON = (Kind.RESHAPE, Kind.ADD, Kind.CONCAT)
 _TEMPORARIES = {"pow": 2, "rsqrt": 2, "sqrt": 1, "erf": 2, "reciprocal": 2, "abs": 1}
 """Beside the result, in those formulas of PyTorch's derivatives.yaml that take several kernels."""
-
-ALLOCATION_BYTES = 512
-"""PyTorch's CUDA allocator rounds each block up to a multiple of this."""
-
-
-def allocated(size_bytes: Any) -> Any:
-    """
-    >>> allocated(0), allocated(1), allocated(1024)
-    (0, 512, 1024)
-    """
-    return -(-size_bytes // ALLOCATION_BYTES) * ALLOCATION_BYTES
 
 
 class Step(NamedTuple):

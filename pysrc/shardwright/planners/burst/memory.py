@@ -18,9 +18,10 @@ from shardwright.costs.units import TOKEN_BYTES
 from shardwright.kernels.arrays import Counts, Flags, Floats
 from shardwright.kernels.pipeline import CATEGORIES
 from shardwright.models.graph import LayerGraph
-from shardwright.models.graph.liveness import Liveness, allocated, trained_outputs, value_bytes_of
+from shardwright.models.graph.liveness import Liveness, trained_outputs, value_bytes_of
 from shardwright.models.graph.modules import ModuleTree
 from shardwright.models.parts.ops import FP32_BYTES
+from shardwright.models.storage import allocated
 from shardwright.models.tuned import UNSPLIT
 from shardwright.planners.burst.formulas import as_split, share
 from shardwright.planners.burst.job import BurstJob

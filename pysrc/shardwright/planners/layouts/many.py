@@ -14,7 +14,7 @@ from shardwright.job.edits import take
 from shardwright.job.given import SOURCES, loaded
 from shardwright.job.job import Job
 from shardwright.job.layout import GivenLayout
-from shardwright.job.settings import ALIASES, Cluster, Recipe, Said
+from shardwright.job.settings import ALIASES, Cluster, Recipe, partial_recipe
 from shardwright.kernels.arrays import Counts, grouped
 from shardwright.models.loading import load_any_model
 from shardwright.planners.layouts.columns import NAMED_VALUES, Columns
@@ -167,8 +167,8 @@ def _check_shared(given: GivenRows) -> None:
             load_hardware(value)
         elif name in SOURCES:
             loaded(name, value)
-    for group, checked in ((Recipe, Said), (Cluster, Cluster)):
-        checked(**{name: shared[name] for name in group.model_fields if name in shared})
+    partial_recipe({name: shared[name] for name in Recipe.model_fields if name in shared})
+    Cluster(**{name: shared[name] for name in Cluster.model_fields if name in shared})
 
 
 def _require(given: Container[str]) -> None:

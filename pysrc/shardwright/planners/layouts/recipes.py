@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 from shardwright.errors import InputError
 from shardwright.files.checked import split_list
 from shardwright.job.job import Job
-from shardwright.job.settings import Recipe, Said
+from shardwright.job.settings import Recipe, partial_recipe
 from shardwright.planners.layouts.catalog import Catalog
 from shardwright.planners.layouts.priced_rows import PricedRows
 from shardwright.planners.layouts.space import Axes, list_layouts
@@ -67,11 +67,11 @@ def listed(name: str, given: Any) -> tuple[Any, ...]:
     """
     values = split_list(name, given) if isinstance(given, str) and "," in given else given
     if isinstance(values, str) or not isinstance(values, Iterable):
-        Said(**{name: values})
+        partial_recipe({name: values})
         return (values,)
     distinct: dict[Any, Any] = {}
     for value in values:
-        checked = getattr(Said(**{name: value}), name)
+        checked = getattr(partial_recipe({name: value}), name)
         # A job tells `mixed` from `bf16`, and `adamw` from `adam`, by how they were spelt.
         distinct.setdefault(checked, value if name in ("precision", "optimizer") else checked)
     if not distinct:

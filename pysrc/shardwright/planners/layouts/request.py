@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from itertools import combinations
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from shardwright.errors import InputError
 from shardwright.files.checked import Checked
@@ -24,7 +24,9 @@ from shardwright.planners.layouts.recipes import FRAMEWORK_LISTS, SEARCHED
 from shardwright.planners.layouts.rule import Tier
 from shardwright.planners.layouts.rules import strictest_tier
 from shardwright.planners.layouts.switch_sets import SWITCHES
-from shardwright.plans.saved import SavedPlan
+
+if TYPE_CHECKING:
+    from shardwright.plans.saved import SavedPlan
 
 _CHOSEN_FOR = {
     "layers_per_stage": ("pp", "schedule", "virtual_stages", "gpu_order"),
@@ -57,7 +59,7 @@ class Request(NamedTuple):
         return cls(Job(model, {}), GivenLayout(), chosen)
 
     @classmethod
-    def of(cls, saved: SavedPlan) -> Self:
+    def of(cls, saved: "SavedPlan") -> Self:
         decisions = _Decisions.parse(saved.decisions, saved.source)
         return cls(saved.job(Job), decisions.layout, decisions.chosen)
 

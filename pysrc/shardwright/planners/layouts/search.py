@@ -37,11 +37,12 @@ from shardwright.planners.layouts.shortlist import Pick, Shortlist, lacks_usual_
 from shardwright.planners.layouts.space import Axes
 from shardwright.planners.layouts.subsets import smaller_clusters, subset_note
 from shardwright.planners.layouts.switch_sets import SWITCHES
-from shardwright.planners.layouts.upgrades import SearchAgain, Upgrades, find_upgrades
 from shardwright.plans import text
 
 if TYPE_CHECKING:
     import pyarrow as pa
+
+    from shardwright.planners.layouts.upgrades import SearchAgain, Upgrades
 
 WINNER_ONLY = Effort(top=1, trials=0)
 
@@ -73,7 +74,7 @@ class LayoutSearch(Displayed):
     survey: Survey | None = None
     """What was asked, if that was a goal or a deadline, or several methods, clusters or lengths."""
     remarks: tuple[str, ...] = ()
-    _again: SearchAgain | None = field(default=None, compare=False)
+    _again: "SearchAgain | None" = field(default=None, compare=False)
     recipe_notes: tuple[str, ...] = ()
     """Why some listed value was left out."""
 
@@ -151,11 +152,13 @@ class LayoutSearch(Displayed):
             return f"Excluded: {error}"
         return search_text.comparison(replace(other, chosen=(*other.chosen, *said)), self.best)
 
-    def upgrades(self, more: float = 0.1) -> Upgrades:
+    def upgrades(self, more: float = 0.1) -> "Upgrades":
         """What that share more of each bandwidth, of compute or of memory would buy.
 
         Each is the same search again on the edited GPUs, so another layout may win.
         """
+        from shardwright.planners.layouts.upgrades import find_upgrades
+
         return find_upgrades(self.best, self._again, more)
 
     def save(self, path: PathLike) -> None:

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from functools import reduce
-from typing import Any, Unpack
+from typing import TYPE_CHECKING, Any, Unpack
 
 from shardwright.errors import InputError
 from shardwright.files.envelope import saved_kind
@@ -17,7 +17,9 @@ from shardwright.planners.layouts.prediction import LayoutPlan
 from shardwright.planners.layouts.recorded.calls import price_call
 from shardwright.planners.layouts.request import Request
 from shardwright.planners.layouts.rule import Tier
-from shardwright.plans.saved import SavedPlan, read_plan
+
+if TYPE_CHECKING:
+    from shardwright.plans.saved import SavedPlan
 
 
 def simulate(
@@ -64,6 +66,8 @@ def simulate(
     if isinstance(model, LayoutPlan):
         request = Request(model.job, GivenLayout(**dict(model.layout)), model.chosen)
     elif isinstance(model, str | os.PathLike) and str(saved_kind(model)).endswith("-plan"):
+        from shardwright.plans.saved import read_plan
+
         request = Request.of(read_plan(model, "layout"))
     else:
         loaded = load_any_model(model, input_shape, has_seq_len=seq_len is not None)
@@ -73,7 +77,7 @@ def simulate(
     return request.changed(keywords).price()
 
 
-def plan_from_saved(saved: SavedPlan, **changes: Any) -> LayoutPlan:
+def plan_from_saved(saved: "SavedPlan", **changes: Any) -> LayoutPlan:
     return Request.of(saved).changed(changes).price()
 
 

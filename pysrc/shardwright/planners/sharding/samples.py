@@ -8,9 +8,10 @@ from shardwright.costs.graph_units import summing_blocks, unit_gradients
 from shardwright.kernels.sharding import Choices, Mode, Tables
 from shardwright.models.graph import Parameter
 from shardwright.models.graph.autocast import runs_in_half
-from shardwright.models.graph.liveness import Block, Levels, Liveness, allocated
+from shardwright.models.graph.liveness import Block, Levels, Liveness
 from shardwright.models.graph.modules import Span
 from shardwright.models.parts.ops import FP32_BYTES
+from shardwright.models.storage import allocated
 from shardwright.planners.sharding.chain import CATEGORIES, Category, Chain
 from shardwright.planners.sharding.lowering import lower
 from shardwright.planners.sharding.tables import footprints

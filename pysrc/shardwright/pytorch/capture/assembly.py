@@ -13,7 +13,7 @@ from torch import nn
 
 from shardwright.errors import InputError
 from shardwright.models.graph import Kind, Layer, LayerGraph, Parameter, Shape, Tensor, traits
-from shardwright.models.graph.liveness import ALLOCATION_BYTES
+from shardwright.models.storage import ALLOCATION_BYTES
 from shardwright.pytorch.capture.batches import batch_powers, find_batch, worth_repeating
 from shardwright.pytorch.capture.known_values import storage_of, tensors_in
 from shardwright.pytorch.capture.op_traits import describe, main_operand, stands_alone

@@ -9,7 +9,7 @@ from shardwright.hardware import GPUS, Hardware, load_hardware
 from shardwright.hardware.mixed import ClusterSource, MixedCluster, load_cluster
 from shardwright.hardware.spec import has_counts
 from shardwright.job.job import Job
-from shardwright.job.settings import Said
+from shardwright.job.settings import partial_recipe
 
 Prices: TypeAlias = float | str | Sequence[float] | Mapping[Any, float]
 
@@ -80,7 +80,7 @@ def read_prices(given: Prices | None, clusters: Sequence[Cluster]) -> dict[str, 
         prices *= len(kinds)
     if len(prices) != len(kinds) or None in prices:
         raise InputError(f"gpu_hour_price is {given!r}, but gpu has {', '.join(kinds)}. {fix}")
-    checked = [Said(gpu_hour_price=price).gpu_hour_price for price in prices]
+    checked = [partial_recipe({"gpu_hour_price": price}).gpu_hour_price for price in prices]
     return dict(zip(kinds, checked, strict=True))
 
 
