@@ -131,7 +131,9 @@ def test_points_as_a_table(kind):
     ]
     rows = rows_of(points=kind(columns), tp=pd.Series([1, 2]))
     assert rows == rows_of(points=listed, tp=[1, 2])
-    assert [(row["label"], row["gpus"]) for row in rows[::2]] == [("a", 8), (None, 16), ("007", 4)]
+    assert [row["gpus"] for row in rows[::2]] == [8, 16, 4]
+    assert (rows[0]["label"], rows[4]["label"]) == ("a", "007")
+    assert {"gpus=16", "schedule=gpipe", "tp=1"} <= set(rows[2]["label"].split(", "))
 
 
 @pytest.mark.parametrize(
@@ -174,6 +176,9 @@ def test_edited_models_and_gpus_are_told_apart():
         "mine (layers=2)",
     ]
     assert rows[1]["label"] == "model=mixtral-8x7b, gpu=h100 (bf16_tflops=500)"
+    hybrid = load_model("granite-4.0-h-small")
+    (row,) = rows_of(model=[hybrid.replace(blocks=hybrid.blocks[:2])])
+    assert row["model"] == "granite-4.0-h-small (edited)"
     links = [Calibration(hardware={"network_gbps": rate}) for rate in (50.0, 90.0)]
     assert rows_of(calibration=links)[1]["calibration"] == "Calibration (network_gbps=90)"
 

@@ -9,6 +9,7 @@ from shardwright.hardware.calibration import shared_calibration
 from shardwright.hardware.mixed import MixedCluster
 from shardwright.job.settings import SETTINGS
 from shardwright.models.loading import AnyModel
+from shardwright.models.model import Model
 from shardwright.models.transformer import Transformer
 
 SIZES = ("layers", "hidden", "heads", "kv_heads", "head_dim", "ffn", "vocab")
@@ -43,10 +44,13 @@ def edited_model(model: AnyModel, changes: Mapping[str, Any]) -> AnyModel:
     """
     if not changes:
         return model
+    if isinstance(model, Model):
+        from shardwright.models.resizing import resized
+
+        return resized(model, changes)
     if not isinstance(model, Transformer):
         raise InputError(
-            f"{model.name} is no transformer with one set of dimensions; "
-            f"leave out {', '.join(changes)}."
+            f"{model.name} is a graph, with fixed shapes; leave out {', '.join(changes)}."
         )
     fields = dict(changes)
     for group, names in GROUPED.items():

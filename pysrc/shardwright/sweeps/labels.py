@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from shardwright.files.checked import Checked
 from shardwright.hardware import GPUS, Hardware, load_hardware
 from shardwright.job.edits import GROUPED
+from shardwright.models.model import Model
 from shardwright.models.transformer import MODELS, Transformer, load_model
 
 if TYPE_CHECKING:
@@ -90,7 +91,8 @@ def _told_apart(name: str, objects: list[Any]) -> list[str]:
 def _built_in(name: str, like: Any) -> Any:
     if isinstance(like, Hardware) and GPUS.find(name) == name:
         return load_hardware(name)
-    return load_model(name) if isinstance(like, Transformer) and MODELS.find(name) == name else None
+    is_model = isinstance(like, Transformer | Model)
+    return load_model(name) if is_model and MODELS.find(name) == name else None
 
 
 def _fields(value: Any) -> dict[str, Any]:

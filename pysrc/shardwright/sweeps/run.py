@@ -196,12 +196,15 @@ class _Work:
         return pa.table({"point": points, **inputs, **results})
 
     def with_labels(self, rows: "pa.Table") -> "pa.Table":
-        """If the study labels no point, each is named by the inputs that set it apart."""
-        if "label" in self._inputs:
+        """A point that the study does not label is named by the inputs that set it apart."""
+        if "label" in self._inputs and not rows["label"].null_count:
             return rows
-        points = rows["point"].to_numpy()
-        varied = {n: (self._inputs[n], self.points.codes(n, points)) for n in self.points.varied}
-        return rows.add_column(1, "label", point_labels(varied, len(rows)))
+        points, names = rows["point"].to_numpy(), [n for n in self.points.varied if n != "label"]
+        varied = {name: (self._inputs[name], self.points.codes(name, points)) for name in names}
+        labels = point_labels(varied, len(rows))
+        if "label" in self._inputs:
+            labels, rows = rows["label"].fill_null(labels), rows.drop_columns("label")
+        return rows.add_column(1, "label", labels)
 
     def varied(self) -> tuple[str, ...]:
         return tuple(map(self._column_name, self.points.varied))
