@@ -120,6 +120,12 @@ def test_the_files_of_a_launch_find_each_other():
     assert ask(job=job)["plan"]["layout"]["zero_stage"] == 3
 
 
+def test_a_dropped_script_may_have_windows_line_ends():
+    script = MEGATRON.replace(" --", " \\\n  --")
+    unix, windows = (pasted("a.sh", script.replace("\n", end)) for end in ("\n", "\r\n"))
+    assert ask(job=windows)["plan"] == ask(job=unix)["plan"]
+
+
 def test_when_nothing_fits_the_nearest_miss_is_shown():
     job = planned(memory_gib="1", gpus="1")
     answer = ask(job=job)

@@ -152,6 +152,19 @@ def test_the_timeline_zooms_by_button_key_and_drag(page):
     assert width_s() < whole_s / 12
 
 
+def test_the_keyboard_alone_changes_the_job_and_the_view(page):
+    visit(page, view="compare")
+    page.focus("#control-gpu")
+    for key in ("Tab", "ArrowUp"):
+        page.keyboard.press(key)
+    expect(page.locator("#title")).to_contain_text("8 × h100")
+    page.focus("#pin")
+    for key in ("Shift+Tab", "ArrowRight"):
+        page.keyboard.press(key)
+    expect(page.locator("#launch")).to_contain_text("--gpus 8")
+    expect(page.locator("#tab-launch")).to_be_focused()
+
+
 def test_a_pinned_layout_is_compared_and_a_reloaded_link_restores_both(page, run):
     visit(page)
     pinned = page.inner_text("#caption")

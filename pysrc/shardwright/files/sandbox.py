@@ -3,6 +3,7 @@
 Code that follows a path in a job or a launch asks here whether it exists, and `read_text` reads it.
 """
 
+import io
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
@@ -21,7 +22,9 @@ def only_these_files(texts: Mapping[str, str]) -> AbstractContextManager[None]:
     ...     is_file("./train.sh"), given_text("train.sh"), is_file(__file__)
     (True, 'echo', False)
     """
-    return _using({os.path.abspath(name): text for name, text in texts.items()})
+    # Windows line ends become "\n", as when a file is read.
+    read = {name: io.StringIO(text, newline=None).read() for name, text in texts.items()}
+    return _using({os.path.abspath(name): text for name, text in read.items()})
 
 
 def on_disk() -> AbstractContextManager[None]:
