@@ -66,7 +66,7 @@ class BoundJob {
         tables.rows = view_rows<std::array<Index, 2>>("rows", rows, any, any);
         tables.gpu_kinds = rows.shape(1);
         if (tables.gpu_kinds == 0) reject("axis 1 of rows is empty; it must have a kind of GPU");
-        tables.layer_unit = view("layer_unit", layer_unit);
+        tables.set_layers(view("layer_unit", layer_unit));
         tables.leading_layers = leading_layers;
         if (plain_rows.size() + recomputed.size() > 0) {
             tables.plain_rows = view("plain_rows", plain_rows, {compute_steps.shape(0)});

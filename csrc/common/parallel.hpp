@@ -11,24 +11,31 @@
 
 namespace shardwright {
 
-/// Calls `work(i, poll)` for each `i` below `count`, on up to `threads` threads, this one included.
+/// What each of so many threads keeps for itself.
+template <class Own>
+std::vector<Own> one_for_each(int threads) {
+    return std::vector<Own>(std::clamp(threads, 1, 1024));
+}
+
+/// Calls `work(i, own, poll)` for each `i` below `count`, on at most one thread for each of `owns`,
+/// this one included.
 /// Long work calls `poll()` now and then; it throws once any thread has failed or Ctrl-C has come.
-template <class Work>
-void parallel_for(std::size_t count, int threads, Interrupt& interrupt, Work work) {
+template <class Own, class Work>
+void parallel_for(std::size_t count, std::vector<Own>& owns, Interrupt& interrupt, Work work) {
     struct Abandoned {};
     std::atomic<std::size_t> next = 0;
     std::atomic<bool> failed = false;
     std::exception_ptr failure;
 
-    const auto drain = [&](bool on_calling_thread) {
+    const auto drain = [&](std::size_t thread) {
         const auto poll = [&] {
             if (failed) throw Abandoned{};
-            if (on_calling_thread) interrupt.poll();
+            if (thread == 0) interrupt.poll();
         };
         try {
             for (std::size_t i = next++; i < count; i = next++) {
                 poll();
-                work(i, poll);
+                work(i, owns[thread], poll);
             }
         } catch (...) {
             if (!failed.exchange(true)) failure = std::current_exception();
@@ -37,13 +44,12 @@ void parallel_for(std::size_t count, int threads, Interrupt& interrupt, Work wor
 
     std::vector<std::thread> others;
     try {
-        while (std::ssize(others) + 1 < threads && others.size() + 1 < count) {
-            others.emplace_back(drain, false);
-        }
+        while (others.size() + 1 < std::min(owns.size(), count))
+            others.emplace_back(drain, others.size() + 1);
     } catch (const std::system_error&) {
         // The system has no more threads to give; those that started share the work.
     }
-    drain(true);
+    drain(0);
     for (std::thread& thread : others) thread.join();
     if (failure) std::rethrow_exception(failure);
 }

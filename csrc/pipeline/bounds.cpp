@@ -7,43 +7,49 @@ Seconds time_bound(Stages& stages, const Outline& outline, bool blocking_sends) 
     if (!drains && outline.trains()) {
         return any_order_time_bound(stages, outline, blocking_sends);
     }
-    const auto length = [&](Index chunk, PassKind kind) {
-        return stages.pass(chunk, kind).compute.after_start;
+    struct Lengths {
+        const PricedChunk* of = nullptr;
+        Seconds first = 0, last = 0;
+        Seconds busy = 0;  ///< for all micro-batches
+    };
+    const auto lengths_of = [&](PricedChunk* priced) {
+        const auto length = [&](PassKind kind) { return priced->pass(kind).compute.after_start; };
+        const Index others = outline.micro_batches() - 1;
+        Lengths own{priced, length(PassKind::first_forward)};
+        own.busy = own.first + others * length(PassKind::forward);
+        if (!drains) return own;
+        own.last = length(PassKind::last_backward);
+        own.busy += own.last + others * length(PassKind::backward);
+        return own;
     };
 
     std::vector<Seconds> ends(outline.ranks(), -1);
-    Seconds fill = 0, drain = 0;
+    Seconds fill = 0, drain = 0, send_back = 0;
+    Index reached = 0;
+    Lengths own;
     for (Index chunk = 0; chunk < outline.chunks(); ++chunk) {
-        const Seconds send_on = stages.send(chunk, Work::forward);
-        const Seconds send_back = stages.send(chunk, Work::backward);
-        const Seconds first = length(chunk, PassKind::first_forward);
-        const Index others = outline.micro_batches() - 1;
-        Seconds busy = first + others * length(chunk, PassKind::forward);
-        Seconds sends = send_on;
-        if (drains) {
-            busy +=
-                length(chunk, PassKind::last_backward) + others * length(chunk, PassKind::backward);
-            sends += send_back;
-        }
-
+        if (stages.class_of(chunk) != own.of) own = lengths_of(stages.class_of(chunk));
         Seconds& end = ends[outline.rank_of(chunk)];
         if (end < 0) {
             // The rank's first chunk. A blocking send is counted with the passes.
             end = fill + (drains ? drain + (blocking_sends ? 0 : send_back) : 0);
+            ++reached;
         }
-        end += busy + (blocking_sends ? outline.micro_batches() * sends : 0);
+        // A send that does not block counts only on the way to a rank's first chunk.
+        const bool is_counted = blocking_sends || reached < outline.ranks();
+        const Seconds send_on = is_counted ? stages.send(chunk, Work::forward) : 0;
+        end += own.busy;
+        if (blocking_sends) end += outline.micro_batches() * (send_on + drains * send_back);
 
-        fill += first + send_on;
-        if (drains) {
-            const auto& last = stages.pass(chunk, PassKind::last_backward);
-            const Seconds computed = last.compute.after_start;
-            drain += send_back + computed;
-            if (chunk == 0) {
-                const Seconds reduced = std::max(last.link.after_start - computed, 0.0);
-                const Seconds tail = reduced + stages.rank(outline.rank_of(0)).late_reduce;
-                drain += tail, end += tail;
-            }
+        fill += own.first + send_on;
+        drain += send_back + own.last;
+        if (drains && chunk == 0) {
+            const Seconds linked = stages.pass(0, PassKind::last_backward).link.after_start;
+            const Seconds tail =
+                std::max(linked - own.last, 0.0) + stages.rank(outline.rank_of(0)).late_reduce;
+            drain += tail, end += tail;
         }
+        send_back = send_on;
     }
     return rounding_margin * (std::ranges::max(ends) + stages.closing());
 }

@@ -1,5 +1,6 @@
 #include "pipeline/capacity.hpp"
 
+#include <numeric>
 #include <optional>
 
 #include "pipeline/memory.hpp"
@@ -95,17 +96,13 @@ Capacity::Capacity(const Tables& tables, const Pipeline& pipeline, bool trains)
       shape_(pipeline.shape),
       blocking_sends_(pipeline.blocking_sends),
       trains_(trains),
-      in_flight_(shape_.chunks(), 1),
       copies_(tables_.units + 1) {
     const Index spare = tables_.layers() - std::max(chunks() - 2, 0);
     least_at_first_ = std::clamp(spare, 0, tables_.leading_layers);
     end_of_filled_ = spare >= 0 ? chunks() - 1 : 0;
     copies_[embedding_unit] = copies_[head_unit] = 1;
     copies_.back() = tables_.layers();
-    for (Index unit : tables_.layer_unit) {
-        if (runs_.empty() || runs_.back().unit != unit) runs_.push_back({unit, 0});
-        ++runs_.back().layers, ++copies_[unit];
-    }
+    for (const Run& run : tables_.runs) copies_[tables_.layer_unit[run.first]] += run.layers();
 }
 
 Capacity::Capacity(const Job& job, const Pipeline& pipeline)
@@ -127,23 +124,31 @@ Capacity::Capacity(const Job& job, const Pipeline& pipeline)
 
 Capacity::Capacity(const Job& job, const Pipeline& pipeline, std::span<const Index> rank_of_chunk)
     : Capacity(job.tables, pipeline, !job.forward_only) {
+    in_flight_.assign(chunks(), 1);
     place(rank_of_chunk);
 }
 
 void Capacity::place(std::span<const Index> rank_of_chunk) {
-    ranks_.resize(shape_.ranks);
-    for (Rank& rank : ranks_) rank.chunks.reserve(shape_.virtual_stages);
-    for (Index chunk = 0; chunk < chunks(); ++chunk) {
-        Rank& rank = ranks_[rank_of_chunk[chunk]];
-        rank.chunks.push_back(chunk);
-        if (rank.lightest == none || in_flight_[chunk] <= in_flight_[rank.lightest])
-            rank.lightest = chunk;
-        if (chunk < shape_.ranks) in_order_ &= rank_of_chunk[chunk] == chunk;
-    }
-    for (Index chunk = 0; chunk < chunks(); ++chunk) {
-        Rank& rank = ranks_[rank_of_chunk[chunk]];
-        rank.least_layers += least_layers(chunk);
-        rank.surplus += least_layers(chunk) * (in_flight_[chunk] - in_flight_[rank.lightest]);
+    std::vector<Index> ends(shape_.ranks + 1);
+    for (Index rank : rank_of_chunk) ++ends[rank + 1];
+    std::partial_sum(ends.begin(), ends.end(), ends.begin());
+    by_rank_.resize(chunks());
+    for (Index chunk = 0; chunk < chunks(); ++chunk) by_rank_[ends[rank_of_chunk[chunk]]++] = chunk;
+
+    ranks_.reserve(shape_.ranks);
+    for (Index index = 0, first = 0; index < shape_.ranks; first = ends[index++]) {
+        Rank rank{std::span(by_rank_).subspan(first, ends[index] - first)};
+        Index fewest = std::numeric_limits<Index>::max();
+        std::int64_t filled = 0;
+        for (Index chunk : rank.chunks) {
+            if (in_flight_[chunk] <= fewest) fewest = in_flight_[chunk], rank.lightest = chunk;
+            rank.in_flight += in_flight_[chunk];
+            rank.least_layers += least_layers(chunk);
+            filled += std::int64_t{least_layers(chunk)} * in_flight_[chunk];
+        }
+        rank.surplus = double(filled - std::int64_t{rank.least_layers} * fewest);
+        ranks_.push_back(rank);
+        in_order_ &= rank_of_chunk[index] == index;
     }
     ranks_[rank_of_chunk.front()].has_embedding = ranks_[rank_of_chunk.back()].has_head = true;
 }
@@ -204,6 +209,7 @@ Capacity::Load Capacity::load_of(const Costs& costs, Index unit) const {
 
 void Capacity::take(const Setting& setting) {
     setting_ = setting;
+    most_recomputed_ = setting.recomputed == fewest_blocks ? max_layers : setting.recomputed;
     const auto units = Index(tables_.units);
     const auto kinds = Index(setting.rank_kinds.empty() ? 1 : tables_.gpu_kinds);
     loads_.resize(kinds * (units + 1));
@@ -231,20 +237,22 @@ void Capacity::take(const Setting& setting) {
         }
     }
     // The optimizer's step takes at least as long as on the mean rank.
-    fixed_ = closing / shape_.ranks + setting.on(0).compute_step->overhead;
+    const Costs first = setting.on(0);
+    fixed_ = closing / shape_.ranks + first.compute_step->overhead;
+    const StateCost& table = first.state[embedding_unit];
+    start_ = in_order_ * (table.first_gather + drains_ * (table.last_reduce + table.late_reduce));
 }
 
 double Capacity::count_splits() const {
-    const double free = tables_.layers() - least_layers(0) - least_layers(1) * (chunks() - 2);
+    const double free = spare_layers();
     double count = 1;
     for (Index cuts = 1; cuts < chunks(); ++cuts) count *= (free + cuts) / cuts;
     return count;
 }
 
-Bytes Capacity::room_for_layers(Index index, Bytes memory) const {
-    const Rank& rank = ranks_[index];
-    const Load *loads = loads_of(index), &block = loads[tables_.units];
-    const Load &embedding = loads[embedding_unit], &head = loads[head_unit];
+[[gnu::always_inline]] inline Bytes Capacity::room_beside(const Rank& rank, const Load* loads,
+ Bytes memory) const {
+    const Load &block = loads[tables_.units], &embedding = loads[embedding_unit], &head = loads[head_unit];
     Bytes working =
         shape_.virtual_stages == 1 || chunks() - 2 <= tables_.layers() ? block.working : 0;
     if (rank.has_embedding) {
@@ -258,46 +266,53 @@ Bytes Capacity::room_for_layers(Index index, Bytes memory) const {
     return memory - working - rank.surplus * block.saved;
 }
 
+Bytes Capacity::room_for_layers(Index rank, Bytes memory) const {
+    return room_beside(ranks_[rank], loads_of(rank), memory);
+}
+
 /// Each rank takes as many layers as its time, link and memory allow, and none may be left over.
 ///
 /// With one chunk a rank, the layers come in order. More of them on early ranks delay the later
 /// ones, but never by as much as they relieve them, so filling each rank in turn places the most.
 /// With several chunks a rank could have any layers, so each kind is counted on its own.
-template <bool recomputes_some>
+/// It `is_uniform` if the ranks have one kind of GPU and several chunks each.
+template <bool recomputes_some, bool is_uniform>
 bool Capacity::holds(Seconds time, bool must_fit, Bytes memory) const {
     const auto [ranks, loops, m] = shape_;
     const auto units = Index(tables_.units);
-    const bool by_kind = loops > 1 || !in_order_, unequal = runs_.size() > 1;
+    const bool by_kind = is_uniform || loops > 1 || !in_order_;
+    const bool is_mixed = !is_uniform && !setting_.rank_kinds.empty();
+    const Index first_kind = tables_.runs.size() > 1 ? first_block_unit : units;
     const Seconds budget = time * margin - fixed_;
     const double ways = 1 + trains_, lead_ways = 1 + drains_;
+    const double sends_each = looped_ ? loops : 1;
 
-    // To a rank and, if it drains, back. It starts with the embedding's own gather and reduction.
-    Costs costs = setting_.on(0);
-    const StateCost& table = costs.state[embedding_unit];
-    Seconds journey =
-        in_order_ * (table.first_gather + drains_ * (table.last_reduce + table.late_reduce));
+    Seconds journey = start_;  // to a rank and, if it drains, back
     Seconds send_back = 0, spare = 0;
-    auto run = runs_.begin();
+    ComputeStep step = *setting_.on(0).compute_step;
+    auto run = tables_.runs.begin();
     double taken = 0;  // of that run
     if (by_kind) placed_.assign(units + 1, 0);
     for (Index index = 0; index < ranks; ++index) {
         const Rank& rank = ranks_[index];
-        const Load *loads = loads_of(index), &least = loads[units];
-        if (!setting_.rank_kinds.empty()) costs = setting_.on(index);
-        const ComputeStep& step = *costs.compute_step;
+        const Load *loads = is_mixed ? loads_of(index) : loads_.data(), &least = loads[units];
+        if (is_mixed) step = *setting_.on(index).compute_step;
         Seconds send_on = 0;
         if (in_order_ && index + 1 < ranks)
             send_on = setting_.share_domain(index, index + 1) ? near_send_ : far_send_;
-        const Seconds waits = blocking_sends_ * (send_on + trains_ * send_back);
-        const Seconds ends =
-            rank.has_embedding * loads[embedding_unit].pass + rank.has_head * loads[head_unit].pass;
-        Seconds room = budget - journey + (blocking_sends_ && drains_) * send_back -
-                       m * (ends + (looped_ ? loops : 1) * waits +
-                            std::ssize(rank.chunks) * ways * step.handoff);
+        Seconds outside = std::ssize(rank.chunks) * ways * step.handoff;  // each micro-batch's layers
+        if (rank.has_embedding) outside += loads[embedding_unit].pass;
+        if (rank.has_head) outside += loads[head_unit].pass;
+        Seconds room = budget - journey;
+        if (blocking_sends_) {
+            outside += sends_each * (send_on + trains_ * send_back);
+            room += drains_ * send_back;
+        }
+        room -= m * outside;
         Seconds link = budget;
         const Bytes limit =
             must_fit ? std::min(memory, step.memory_limit + setting_.headroom) : memory;
-        Bytes bytes = room_for_layers(index, limit * margin);
+        Bytes bytes = room_beside(rank, loads, limit * margin);
         if (rank.has_head && (room < 0 || (looped_ && bytes < 0))) return false;
         bytes -= least.buffers;
 
@@ -305,10 +320,8 @@ bool Capacity::holds(Seconds time, bool must_fit, Bytes memory) const {
         const double late = index == 0 ? in_order_ : !drains_;
         std::optional<Tradeoff> tradeoff;
         if constexpr (recomputes_some) {
-            const Index count = setting_.recomputed;
-            const Bytes freed = most_freed_ * std::ssize(rank.chunks) *
-                                (count == fewest_blocks ? max_layers : count);
-            tradeoff.emplace(least, m, in_flight, std::max(count, 0), freed, room, bytes);
+            const Bytes freed = most_freed_ * std::ssize(rank.chunks) * most_recomputed_;
+            tradeoff.emplace(least, m, in_flight, std::max(setting_.recomputed, 0), freed, room, bytes);
         }
         const auto most = [&](const Load& layer) {
             const Seconds each = m * layer.pass + late * layer.late;
@@ -318,16 +331,16 @@ bool Capacity::holds(Seconds time, bool must_fit, Bytes memory) const {
                            layer.state + in_flight * layer.saved);
         };
         if (by_kind) {
-            for (Index unit = unequal ? first_block_unit : units; unit <= units; ++unit)
+            for (Index unit = first_kind; unit <= units; ++unit)
                 placed_[unit] += most(loads[unit]);
             spare += std::max(room, 0.0);
             journey += least_layers(index) * least.lead;
         }
-        for (; !by_kind && run != runs_.end(); ++run, taken = 0) {
-            const Load& layer = loads[run->unit];
-            const double count = std::min(most(layer), run->layers - taken);
+        for (; !by_kind && run != tables_.runs.end(); ++run, taken = 0) {
+            const Load& layer = loads[tables_.layer_unit[run->first]];
+            const double count = std::min(most(layer), run->layers() - taken);
             journey += count * layer.lead;
-            if ((taken += count) < run->layers) break;
+            if ((taken += count) < run->layers()) break;
             const Seconds each = m * layer.pass + late * layer.late;
             room -= count * each;
             if constexpr (recomputes_some) room -= tradeoff->place(count, layer, each);
@@ -338,8 +351,8 @@ bool Capacity::holds(Seconds time, bool must_fit, Bytes memory) const {
                    in_order_ * lead_ways * (step.handoff + send_on);
         send_back = send_on;
     }
-    if (!by_kind) return run == runs_.end();
-    for (Index unit = unequal ? first_block_unit : units; unit <= units; ++unit) {
+    if (!by_kind) return run == tables_.runs.end();
+    for (Index unit = first_kind; unit <= units; ++unit) {
         if (placed_[unit] < copies_[unit]) return false;
         if (unit < units && setting_.rank_kinds.empty())
             spare -= 1.0 * m * copies_[unit] * loads_[unit].pass;
@@ -348,8 +361,12 @@ bool Capacity::holds(Seconds time, bool must_fit, Bytes memory) const {
 }
 
 bool Capacity::may_hold(Seconds time, bool must_fit, Bytes memory) const {
-    return setting_.recomputes_some() ? holds<true>(time, must_fit, memory)
-                                      : holds<false>(time, must_fit, memory);
+    if (shape_.virtual_stages > 1 && setting_.rank_kinds.empty()) {
+        return setting_.recomputes_some() ? holds<true, true>(time, must_fit, memory)
+                                          : holds<false, true>(time, must_fit, memory);
+    }
+    return setting_.recomputes_some() ? holds<true, false>(time, must_fit, memory)
+                                      : holds<false, false>(time, must_fit, memory);
 }
 
 }  // namespace shardwright::pipeline

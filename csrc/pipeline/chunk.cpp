@@ -1,7 +1,5 @@
 #include "pipeline/chunk.hpp"
 
-#include <utility>
-
 namespace shardwright::pipeline {
 namespace {
 
@@ -61,7 +59,7 @@ void time_pass(const Chunk& chunk, PassKind kind, std::vector<UnitTimes>& times)
     const bool sends = work != Work::weight_gradient, is_forward = work == Work::forward;
     const Seconds handoff = sends * step->handoff / std::max(size, 1);
     const Index sent = is_forward ? chunk.last_unit() : chunk.unit_before;
-    Seconds link_taken = sends * chunk.costs.compute[sent].link_taken;
+    const Seconds link_taken = sends * chunk.costs.compute[sent].link_taken;
 
     // The host launches ahead of the device, so over a whole pass the slower of them sets the pace.
     Seconds host_lead = 0;
@@ -72,18 +70,19 @@ void time_pass(const Chunk& chunk, PassKind kind, std::vector<UnitTimes>& times)
                           : pace.device + step->host_serial * pace.host;
     };
     chunk.for_each_run([&](Index at, Index count) {
-        const Pace pace = pace_of(chunk.compute(at), work);
+        const ComputeCost& compute = chunk.compute(at);
+        const Pace pace = pace_of(compute, work);
         host_lead += count * (pace.host - pace.device);
-        const Seconds offload = chunk.compute(at).offload;
-        const UnitTimes unit = state_times(state[chunk[at]], offload, kind, chunk.keeps_copy(at));
-        has_traffic |= unit.has_traffic();
+        if (has_traffic) return;
+        const UnitTimes unit =
+            state_times(state[chunk[at]], compute.offload, kind, chunk.keeps_copy(at));
+        if ((has_traffic = unit.has_traffic())) return;
         const Seconds copying = in_ticks(unit.unpack) + in_ticks(unit.pack);
         for (bool host_leads : {false, true})
             if_quiet[host_leads] += count * (in_ticks(paced(pace, host_leads) + handoff) + copying);
     });
-    times.clear();
     if (!has_traffic) {
-        times.push_back({.compute = size ? if_quiet[host_lead > 0] : in_ticks(handoff)});
+        times.assign(1, {.compute = size ? if_quiet[host_lead > 0] : in_ticks(handoff)});
         return;
     }
 
@@ -101,25 +100,44 @@ void time_pass(const Chunk& chunk, PassKind kind, std::vector<UnitTimes>& times)
         const Seconds for_once = once > 0 ? beside - std::min(traffic - once, pace.device) : 0;
         const double shared = std::min(chunk.costs.state_step->shared_slowdown, 1.0);
         unit.compute += handoff + step->overlap_cost * (beside - shared * for_once);
-        const auto on_link = [&](Seconds& time) {
-            if (time > 0) time = in_ticks(time + std::exchange(link_taken, 0));
-        };
-        on_link(unit.reduce), on_link(unit.awaited_reduce), on_link(unit.gather);
-        const auto round = [](auto&... each) { ((each = in_ticks(each)), ...); };
-        round(unit.unpack, unit.compute, unit.pack, unit.fetch, unit.flush);
         return unit;
     };
-    Seconds taken = std::exchange(link_taken, 0);
-    chunk.for_each_run(
-        [&](Index at, Index count) { times.insert(times.end(), count, time_unit(at)); });
-    if (!is_forward) std::ranges::reverse(times);
+    const auto rounded = [](UnitTimes unit) {
+        const auto round = [](auto&... each) { ((each = in_ticks(each)), ...); };
+        round(unit.gather, unit.unpack, unit.compute, unit.pack, unit.awaited_reduce, unit.reduce,
+              unit.fetch, unit.flush);
+        return unit;
+    };
+    times.resize(size);
+    Index first_message = size;
+    UnitTimes delayed;
+    chunk.for_each_run([&](Index at, Index count) {
+        const UnitTimes unit = time_unit(at);
+        const Index place = is_forward ? at : size - at - count;
+        std::fill_n(times.begin() + place, count, rounded(unit));
+        if (place < first_message && unit.reduce + unit.awaited_reduce + unit.gather > 0)
+            first_message = place, delayed = unit;
+    });
+    if (first_message == size) return;
     // The send delays the pass's first message.
-    for (Index i = 0; i < size && taken > 0; ++i) {
-        const Index at = is_forward ? i : size - 1 - i;
-        link_taken = taken;
-        times[i] = time_unit(at);
-        taken = link_taken;
+    if (delayed.reduce > 0) {
+        delayed.reduce += link_taken;
+    } else {
+        (delayed.awaited_reduce > 0 ? delayed.awaited_reduce : delayed.gather) += link_taken;
     }
+    times[first_message] = rounded(delayed);
+}
+
+PassKind plainest_alike(const Chunk& chunk, PassKind kind) {
+    using enum PassKind;
+    if (kind != first_forward && kind != last_backward && kind != last_weight_gradient) return kind;
+    Seconds once = 0;
+    chunk.for_each_run([&](Index at, Index) {
+        const StateCost& unit = chunk.costs.state[chunk[at]];
+        once += once_a_step(unit, kind) + (kind == first_forward) * unit.first_unpack;
+    });
+    if (once > 0) return kind;
+    return kind == first_forward ? forward : kind == last_backward ? backward : weight_gradient;
 }
 
 Totals add_up(const Chunk& chunk) {

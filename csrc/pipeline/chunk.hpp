@@ -80,6 +80,9 @@ struct UnitTimes {
 /// Writes the units of a pass into `times`, in the order they run. Without traffic, they are one.
 void time_pass(const Chunk& chunk, PassKind kind, std::vector<UnitTimes>& times);
 
+/// A first or a last pass costs as the others do, if the chunk has nothing to do once a step.
+PassKind plainest_alike(const Chunk& chunk, PassKind kind);
+
 /// What is held once for all micro-batches.
 struct Accumulation {
     bool gradients = false;  ///< there are several

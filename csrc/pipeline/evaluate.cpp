@@ -1,6 +1,6 @@
 #include "pipeline/evaluate.hpp"
 
-#include <deque>
+#include <forward_list>
 #include <utility>
 
 #include "common/errors.hpp"
@@ -23,16 +23,20 @@ class Evaluator {
           poll_(poll),
           capacity_(job, pipeline),
           fixed_split_(job.fixed_split(pipeline)) {
-        is_free_ = fixed_split_.empty() && capacity_.count_splits() > 1;
+        is_free_ = fixed_split_.empty() && capacity_.spare_layers() > 0;
         if (is_free_ && !job.tables.leading_layers && job.tables.layers() % capacity_.chunks() == 0)
             even_split_ = even_split(job.tables.layers(), capacity_.chunks());
     }
 
     /// First splits are replayed together, one in each lane, and then refined one by one.
-    std::vector<Outcome> run(std::span<const Attempt> attempts) {
+    std::vector<Outcome> run(std::span<const Attempt> attempts, std::vector<Index>* hopeless) {
+        outcomes_.reserve(attempts.size());
         for (std::size_t i = 0; i < attempts.size(); ++i) {
             if (i % lanes == 0) poll_(), make_room();
-            if (attempts[i].recomputed == fewest_blocks) {
+            capacity_.take(setting_of(attempts[i]));
+            if (!may_meet(attempts[i])) {
+                if (hopeless) hopeless->push_back(attempts[i].setting);
+            } else if (attempts[i].recomputed == fewest_blocks) {
                 add_each_count(attempts[i]);
             } else {
                 add(attempts[i]);
@@ -79,43 +83,54 @@ class Evaluator {
     /// More recomputed blocks can spare a split its squeezing, but seldom gain once the balanced
     /// one fits. If it fits with none, this setting stands for recomputing all.
     void add_each_count(const Attempt& open) {
-        capacity_.take(setting_of(open));
-        if (!may_meet(open)) return;
-        const std::size_t first = counted_.size();
         const Index chunks = capacity_.chunks(), layers = job_.tables.layers();
         Split balanced = fixed_split_;
         Attempt attempt = open;
         attempt.time_cutoff = std::min(open.time_cutoff, open.variant_cutoff);
         Index end = open.every_count ? layers : std::min(layers, 2 * (layers / chunks + 1));
         if (attempt.time_cutoff < open.time_cutoff && !may_meet(attempt)) end = 0;
-        for (Index count = 1; count < end; ++count) {
-            capacity_.recount(attempt.recomputed = count);
-            if (!may_meet(attempt)) continue;
-            // Bounds stand for variants too, which may hold more and so need a first block.
-            const bool is_owed = open.depth == Depth::bounds && counted_.size() == first;
-            if (!open.every_count && !is_owed) {
+        // Bounds stand for variants too, which may hold more and so need a first block.
+        bool is_owed = open.depth == Depth::bounds;
+        for (Index count = 1; (count = next_count(attempt, count, end)) < end; ++count) {
+            if (!open.every_count && !std::exchange(is_owed, false)) {
                 capacity_.recount(0);
                 if (balanced.empty()) balanced = balanced_split(capacity_, false);
                 if (count > std::ranges::max(balanced) ||
                     fits_with(open.setting, count - 1, balanced))
                     break;
             }
-            counted_.push_back(attempt);
+            capacity_.recount(attempt.recomputed = count);
+            add(counted_.emplace_front(attempt));
         }
-        counted_.push_back(open);
-        counted_.back().recomputed = max_layers;
-        for (std::size_t i = first; i < counted_.size(); ++i) add(counted_[i]);
+        attempt = open, attempt.recomputed = max_layers;
+        capacity_.take(setting_of(attempt));
+        if (may_meet(attempt)) add(counted_.emplace_front(attempt));
+    }
+
+    /// The first number of recomputed blocks from `first` that may meet the attempt, or else `end`.
+    Index next_count(const Attempt& attempt, Index first, Index end, bool is_likely = true) {
+        if (first >= end) return end;
+        const Index middle = is_likely ? first + 1 : (first + end + 1) / 2;
+        if (!is_likely || first + 1 == end) {
+            capacity_.recount(first, end - 1);
+            if (!may_meet(attempt)) return end;
+            if (first + 1 == end) return first;
+        }
+        const Index found = next_count(attempt, first, middle, false);
+        return found < middle ? found : next_count(attempt, middle, end, false);
     }
 
     bool fits_with(Index setting, Index recomputed, const Split& split) {
         Stages stages(book_, job_.setting_of(pipeline_, setting, recomputed), outline_, split);
-        return memory_bound(stages, outline_, capacity_.in_flight()).fits() &&
-               measure_memory(stages, outline_).memory.fits();
+        for (Index rank = 0; rank < stages.ranks(); ++rank) {
+            if (rank_peak(stages, outline_, rank) > stages.setting().memory_limit(rank))
+                return false;
+        }
+        return true;
     }
 
+    /// Its setting is in `capacity_`.
     void add(const Attempt& attempt) {
-        capacity_.take(setting_of(attempt));
-        if (!may_meet(attempt)) return;
         outcomes_.push_back({none, attempt.setting, no_measures, {}});
         outcomes_.back().recomputed = attempt.recomputed;
 
@@ -172,6 +187,7 @@ class Evaluator {
             if (!untimed.memory.fits() && waiting_.empty()) return note(entry, stages, untimed);
         }
         owners_[waiting_.size()] = entry;
+        waiting_.reserve(lanes);
         waiting_.push_back(std::move(stages));
         if (waiting_.size() == lanes) flush();
     }
@@ -251,18 +267,18 @@ class Evaluator {
     std::vector<std::pair<Entry, Split>> overfull_;
     std::vector<Entry> to_improve_;
     std::vector<Outcome> outcomes_;
-    std::deque<Attempt> counted_;  ///< entries point into these
+    std::forward_list<Attempt> counted_;  ///< entries point into these
 };
 
 }  // namespace
 
 std::vector<Outcome> evaluate_pipeline(const Job& job, const Pipeline& pipeline,
                                        std::span<const Attempt> attempts, PriceBook& book,
-                                       const std::function<void()>& poll) {
+                                       const std::function<void()>& poll, std::vector<Index>* hopeless) {
     if (attempts.empty()) return {};
     if (pipeline.kind == ScheduleKind::automatic)
         return evaluate_automatic(job, pipeline, attempts, book, poll);
-    return Evaluator(job, pipeline, book, poll).run(attempts);
+    return Evaluator(job, pipeline, book, poll).run(attempts, hopeless);
 }
 
 Measures measure(const Job& job, const Outcome& outcome) {
@@ -281,13 +297,14 @@ std::vector<Outcome> evaluate(const Job& job, Bytes headroom, int threads, Inter
     if (!(headroom >= 0 && headroom < infinity))
         reject("headroom is ", headroom, "; it must be finite and at least 0");
     std::vector<std::vector<Outcome>> parts(job.pipelines.size());
-    parallel_for(parts.size(), threads, interrupt, [&](std::size_t index, const auto& poll) {
+    auto books = one_for_each<PriceBook>(threads);
+    parallel_for(parts.size(), books, interrupt, [&](std::size_t index, auto& book, auto& poll) {
         std::vector<Attempt> attempts;
         const Pipeline& pipeline = job.pipelines[index];
         for (Index s = pipeline.first_setting; s < pipeline.end_setting; ++s) {
             attempts.push_back({.setting = s, .headroom = headroom});
         }
-        PriceBook book;
+        book.clear();  // other pipelines seldom have the same settings
         parts[index] = evaluate_pipeline(job, pipeline, attempts, book, poll);
         for (Outcome& outcome : parts[index]) outcome.pipeline = Index(index);
     });

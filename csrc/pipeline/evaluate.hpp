@@ -61,10 +61,11 @@ struct Attempt {
 ///
 /// An attempt is left out if the bounds show that no split meets its cutoffs. One that is only
 /// ruled out at this depth has `no_measures`. If no split fits, the balanced one is timed.
-/// It may clear the book.
+/// It may clear the book. `hopeless` gains the settings that `Capacity` rules out at first sight.
 std::vector<Outcome> evaluate_pipeline(const Job& job, const Pipeline& pipeline,
                                        std::span<const Attempt> attempts, PriceBook& book,
-                                       const std::function<void()>& poll);
+                                       const std::function<void()>& poll,
+                                       std::vector<Index>* hopeless = nullptr);
 
 /// Times an outcome of a named or custom schedule, with its split.
 Measures measure(const Job& job, const Outcome& outcome);

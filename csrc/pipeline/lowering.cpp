@@ -89,7 +89,7 @@ class Lowering {
         for (Index rank = 0; rank < std::ssize(ranks_); ++rank) {
             ranks_[rank].compute = add({TaskKind::overhead}, rank, compute_stream, overhead, {});
             const auto opening = [&] { return rank; };
-            change_memory(rank, resident_memory(stages_.rank(rank), stages_.accumulates()), opening,
+            change_memory(rank, resident_memory(totals_[rank], stages_.accumulates()), opening,
                           opening);
         }
     }
@@ -170,7 +170,7 @@ class Lowering {
         for (const Latest& latest : ranks_) link(latest.compute, norm), link(latest.link, norm);
 
         for (Index rank = 0; rank < std::ssize(ranks_); ++rank) {
-            const Totals& totals = stages_.rank(rank);
+            const Totals& totals = totals_[rank];
             Index last = norm;
             if (totals.late_copy > 0) {
                 last = add({TaskKind::offload}, rank, host_stream, totals.late_copy, {norm});
@@ -188,6 +188,7 @@ class Lowering {
     }
 
     const Stages& stages_;
+    const std::vector<Totals> totals_ = stages_.totals();
     const bool blocking_sends_;
     std::vector<Latest> ranks_;
     std::vector<Index> mailboxes_;

@@ -10,9 +10,10 @@ std::vector<ByCategory> peak_memory(const Stages& stages, const Outline& outline
                 walk_pass<ByCategory>(stages.chunk(chunk), Work(work), stages.accumulates());
         }
     }
+    const std::vector<Totals> totals = stages.totals();
     std::vector<ByCategory> peaks;
     for (Index rank = 0; rank < outline.ranks(); ++rank) {
-        ByCategory held = resident_memory(stages.rank(rank), stages.accumulates()), peak = held;
+        ByCategory held = resident_memory(totals[rank], stages.accumulates()), peak = held;
         for (const auto& [chunk, passes, work, may_peak] : outline.holdings()[rank]) {
             const auto& [rise, net] = growths[chunk][Index(work)];
             ByCategory level = held;
@@ -20,7 +21,7 @@ std::vector<ByCategory> peak_memory(const Stages& stages, const Outline& outline
                 level[i] += rise[i], held[i] += passes * net[i];
             if (may_peak && total(level) > total(peak)) peak = level;
         }
-        const ByCategory update = update_memory(stages.rank(rank));
+        const ByCategory update = update_memory(totals[rank]);
         peaks.push_back(total(update) > total(peak) ? update : peak);
     }
     return peaks;

@@ -1,6 +1,5 @@
 #include "pipeline/partition.hpp"
 
-#include <cstdlib>
 #include <numeric>
 
 #include "pipeline/memory.hpp"
@@ -17,6 +16,7 @@ struct Bin {
     Index least = 0;
     Index most = max_layers;
     Index layers = 0;
+    Bytes room = 0;  ///< for its layers
 };
 
 /// Pours layers into the bins so that the highest level is as low as it can be. Among equals the
@@ -62,11 +62,12 @@ Load mean_layer(const Capacity& capacity, Index rank) {
     Load mean = added_layer(capacity, rank, tables.layer_unit.back());
     if (tables.has_equal_layers()) return mean;
     mean.pass = mean.state = mean.saved = 0;
-    for (Index unit : tables.layer_unit) {
-        const Load layer = added_layer(capacity, rank, unit);
-        mean.pass += layer.pass / tables.layers();
-        mean.state += layer.state / tables.layers();
-        mean.saved += layer.saved / tables.layers();
+    for (const Run& run : tables.runs) {
+        const Load layer = added_layer(capacity, rank, tables.layer_unit[run.first]);
+        const double share = 1.0 * run.layers() / tables.layers();
+        mean.pass += share * layer.pass;
+        mean.state += share * layer.state;
+        mean.saved += share * layer.saved;
     }
     return mean;
 }
@@ -101,42 +102,76 @@ void lighten(const Capacity& capacity, const Capacity::Rank& rank, Bytes excess,
     }
 }
 
-Seconds busiest(const Capacity& capacity, const Split& split) {
+/// What each unit adds to a pass of the rank.
+void load_passes(const Capacity& capacity, Index rank, std::vector<Seconds>& passes) {
+    passes.resize(capacity.setting().tables->units);
+    for (Index unit = first_block_unit; unit < std::ssize(passes); ++unit)
+        passes[unit] = added_layer(capacity, rank, unit).pass;
+}
+
+Seconds busiest(const Capacity& capacity, const Split& split, std::vector<Seconds>& passes) {
     const auto layer_unit = capacity.setting().tables->layer_unit;
     std::vector<Index> starts(split.size() + 1);
     std::partial_sum(split.begin(), split.end(), starts.begin() + 1);
     Seconds most = 0;
     for (Index rank = 0; const auto& own : capacity.ranks()) {
+        if (!capacity.setting().rank_kinds.empty()) load_passes(capacity, rank, passes);
         Seconds load = own.has_embedding * capacity.load(rank, embedding_unit).pass +
                        own.has_head * capacity.load(rank, head_unit).pass;
         for (Index chunk : own.chunks) {
-            for (Index unit : layer_unit.subspan(starts[chunk], split[chunk]))
-                load += added_layer(capacity, rank, unit).pass;
+            for (Index unit : layer_unit.subspan(starts[chunk], split[chunk])) load += passes[unit];
         }
         most = std::max(most, load), ++rank;
     }
     return most;
 }
 
-/// Moves each cut to where the layers before it take as long as that many mean ones.
-Split by_weight(const Capacity& capacity, Split split) {
+/// Moves each cut to where the layers before it take as long as that many mean ones, if that
+/// relieves the busiest rank.
+Split by_weight(const Capacity& capacity, Split counted) {
     const Seconds mean = mean_layer(capacity, 0).pass;
+    std::vector<Seconds> passes;
+    load_passes(capacity, 0, passes);
     const auto layer_unit = capacity.setting().tables->layer_unit;
     Index first = 0, spare = Index(layer_unit.size());
-    for (Index chunk = 0; chunk < capacity.chunks(); ++chunk) spare -= capacity.least_layers(chunk);
+    for (const auto& rank : capacity.ranks()) spare -= rank.least_layers;
+    Split split(counted.size());
     Seconds owed = 0;
     for (Index chunk = 0; chunk < capacity.chunks(); first += split[chunk++]) {
-        owed += split[chunk] * mean;
-        spare += capacity.least_layers(chunk);
-        for (split[chunk] = 0; spare > 0; ++split[chunk], --spare) {
-            const Seconds next = added_layer(capacity, 0, layer_unit[first + split[chunk]]).pass;
-            const bool must =
-                split[chunk] < capacity.least_layers(chunk) || chunk == capacity.chunks() - 1;
-            if (!must && owed < next / 2) break;
+        const Index least = capacity.least_layers(chunk);
+        const Index must = chunk == capacity.chunks() - 1 ? max_layers : least;
+        owed += counted[chunk] * mean;
+        Index size = 0;
+        for (spare += least; spare > 0; ++size, --spare) {
+            const Seconds next = passes[layer_unit[first + size]];
+            if (size >= must && owed < next / 2) break;
             owed -= next;
         }
+        split[chunk] = size;
     }
-    return split;
+    if (split == counted) return split;
+    return busiest(capacity, split, passes) < busiest(capacity, counted, passes) ? split : counted;
+}
+
+/// Deals layers evenly to these chunks, the later ones first.
+void deal(Index layers, std::span<const Index> chunks, Split& split) {
+    const Index count = Index(chunks.size()), each = layers / count, more = layers % count;
+    for (Index i = 0; i < count; ++i) split[chunks[i]] = each + (i >= count - more);
+}
+
+/// As `pour`, where one chunk has `end` as its bin, and the others are empty and alike.
+/// Returns the layers of that one.
+Index share_of_end(Index layers, const Bin& end, bool is_last, Index others, Index least_each) {
+    const Index most = layers - others * least_each;
+    const auto takes = [&](Index share) {
+        const Seconds level = end.filled + share * end.layer;
+        const Seconds rival = ((layers - share) / others + 1) * end.layer;
+        return is_last ? level <= rival : level < rival;
+    };
+    const double even = (layers - others * end.filled / end.layer) / (others + 1);
+    auto share = Index(std::clamp(even - 1, double(end.least), double(most)));
+    while (share < most && takes(share + 1)) ++share;
+    return share;
 }
 
 /// `room_of(rank, mean layer)` is what the rank has for its layers.
@@ -145,10 +180,6 @@ Split balance(const Capacity& capacity, bool spare_memory, auto room_of) {
     const Index chunks = capacity.chunks(), layers = setting.tables->layers();
     const auto ranks = capacity.ranks();
     Load mean = mean_layer(capacity, 0);
-    const auto visit = [&](Index rank) {
-        if (!setting.rank_kinds.empty()) mean = mean_layer(capacity, rank);
-        return room_of(rank, mean);
-    };
     const auto bin_of = [&](Index rank, bool has_embedding, bool has_head, Index least) {
         Bin bin{std::max(mean.pass, 1e-12), 0, least};
         if (has_embedding) bin.filled += capacity.load(rank, embedding_unit).pass;
@@ -156,49 +187,62 @@ Split balance(const Capacity& capacity, bool spare_memory, auto room_of) {
         return bin;
     };
 
-    std::vector<Bin> bins(ranks.size()), parts;
+    std::vector<Bin> bins;
+    bins.reserve(ranks.size());
     double room_in_all = 0;
-    for (Index rank = 0; rank < std::ssize(ranks); ++rank) {
-        const Bytes room = visit(rank);
-        Bin& bin = bins[rank];
-        bin =
-            bin_of(rank, ranks[rank].has_embedding, ranks[rank].has_head, ranks[rank].least_layers);
-        const Bytes each = mean.state + capacity.in_flight(ranks[rank].lightest) * mean.saved;
-        bin.most =
-            Index(std::clamp(room / std::max(each, 1e-9), double(bin.least), double(max_layers)));
+    for (Index rank = 0; const auto& own : ranks) {
+        if (!setting.rank_kinds.empty()) mean = mean_layer(capacity, rank);
+        Bin bin = bin_of(rank, own.has_embedding, own.has_head, own.least_layers);
+        if (spare_memory) {
+            bin.room = room_of(rank, mean);
+            const Bytes each = mean.state + capacity.in_flight(own.lightest) * mean.saved;
+            const double most = bin.room / std::max(each, 1e-9);
+            bin.most = Index(std::clamp(most, double(bin.least), double(max_layers)));
+        }
         room_in_all += bin.most;
+        bins.push_back(bin), ++rank;
     }
-    spare_memory &= room_in_all >= layers;
-    for (Bin& bin : bins) bin.most = spare_memory ? bin.most : max_layers;
+    if (room_in_all < layers) {
+        spare_memory = false;
+        for (Bin& bin : bins) bin.most = max_layers;
+    }
     pour(layers, bins);
 
     Split split(chunks);
     for (Index rank = 0; rank < std::ssize(ranks); ++rank) {
-        const auto& own = ranks[rank].chunks;
-        if (own.size() == 1) {
-            split[own.front()] = bins[rank].layers;
+        const Capacity::Rank& own = ranks[rank];
+        const Index share = bins[rank].layers, count = Index(own.chunks.size());
+        if (count == 1) {
+            split[own.chunks.front()] = share;
             continue;
         }
-        Bytes excess = -visit(rank) - ranks[rank].surplus * mean.saved;
-        if (ranks[rank].has_embedding || ranks[rank].has_head) {
-            parts.resize(own.size());
-            std::ranges::transform(own, parts.begin(), [&](Index chunk) {
-                return bin_of(rank, chunk == 0, chunk == chunks - 1, capacity.least_layers(chunk));
-            });
-            pour(bins[rank].layers, parts);
-            for (std::size_t i = 0; i < own.size(); ++i) split[own[i]] = parts[i].layers;
+        if (!setting.rank_kinds.empty()) mean = mean_layer(capacity, rank);
+        if (own.has_embedding && own.has_head) {
+            std::vector<Bin> parts;
+            for (Index chunk : own.chunks) {
+                parts.push_back(
+                    bin_of(rank, chunk == 0, chunk == chunks - 1, capacity.least_layers(chunk)));
+            }
+            pour(share, parts);
+            for (Index i = 0; i < count; ++i) split[own.chunks[i]] = parts[i].layers;
+        } else if (own.has_embedding || own.has_head) {
+            const Index end = own.has_head ? chunks - 1 : 0;
+            const auto others = own.chunks.subspan(own.has_embedding, count - 1);
+            const Bin bin = bin_of(rank, own.has_embedding, own.has_head, capacity.least_layers(end));
+            split[end] = share_of_end(share, bin, own.has_head, count - 1,
+                                      capacity.least_layers(others.front()));
+            deal(share - split[end], others, split);
         } else {
-            const auto [each, more] = std::div(bins[rank].layers, Index(own.size()));
-            for (Index i = 0; i < std::ssize(own); ++i)
-                split[own[i]] = each + (i >= std::ssize(own) - more);
+            deal(share, own.chunks, split);
         }
-        for (Index chunk : own)
-            excess += split[chunk] * (mean.state + capacity.in_flight(chunk) * mean.saved);
-        if (spare_memory) lighten(capacity, ranks[rank], excess, mean.saved, split);
+        if (!spare_memory) continue;
+        double held = -own.surplus;
+        for (Index chunk : own.chunks) held += 1.0 * split[chunk] * capacity.in_flight(chunk);
+        const Bytes excess = share * mean.state + held * mean.saved - bins[rank].room;
+        lighten(capacity, own, excess, mean.saved, split);
     }
     if (setting.tables->has_equal_layers()) return split;
-    const Split other = by_weight(capacity, split);
-    return busiest(capacity, other) < busiest(capacity, split) ? other : split;
+    return by_weight(capacity, std::move(split));
 }
 
 }  // namespace
@@ -206,9 +250,8 @@ Split balance(const Capacity& capacity, bool spare_memory, auto room_of) {
 Split balanced_split(const Capacity& capacity, bool spare_memory) {
     return balance(capacity, spare_memory, [&](Index rank, const Load& mean) {
         const Setting& setting = capacity.setting();
-        double recomputed = -capacity.ranks()[rank].surplus;
-        for (Index chunk : capacity.ranks()[rank].chunks)
-            recomputed += 1.0 * setting.recomputed * capacity.in_flight(chunk);
+        const Capacity::Rank& own = capacity.ranks()[rank];
+        const double recomputed = setting.recomputed * own.in_flight - own.surplus;
         return capacity.room_for_layers(rank, setting.memory_limit(rank)) - mean.buffers +
                recomputed * mean.if_plain;
     });

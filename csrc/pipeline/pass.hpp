@@ -25,12 +25,12 @@ struct Streams {
 template <class Task, class Add>
 Streams<Task> lay_out_pass(std::span<const UnitTimes> units, Work work, Streams<Task> streams,
                            Add add) {
-    auto& [compute, link] = streams;
+    auto [compute, link] = streams;
     if (std::ranges::none_of(units, &UnitTimes::has_traffic)) {
         Seconds total = 0;
         for (const UnitTimes& unit : units) total += unit.unpack + unit.compute + unit.pack;
         compute = add(Activity::compute, none, total, compute, compute);
-        return streams;
+        return {compute, link};
     }
 
     Task host = compute;
@@ -69,7 +69,7 @@ Streams<Task> lay_out_pass(std::span<const UnitTimes> units, Work work, Streams<
         }
     }
     if (copies) compute = add(Activity::pack, none, 0, compute, host);
-    return streams;
+    return {compute, link};
 }
 
 /// A finish time, as delays after a pass may start and after its link comes free.
@@ -83,11 +83,15 @@ inline constexpr Streams<Delay> empty_pass{{0, -infinity}, {-infinity, 0}};
 
 /// The exact effect of a pass on both streams, whenever it runs.
 inline Streams<Delay> summarise_pass(std::span<const UnitTimes> units, Work work) {
-    const auto add = [](Activity, Index, Seconds duration, Delay a, Delay b) {
-        return Delay{std::max(a.after_start, b.after_start) + duration,
-                     std::max(a.after_link, b.after_link) + duration};
+    // Both delays of a time take each step together, in one register.
+    using Pair = double __attribute__((vector_size(sizeof(Delay))));
+    const auto add = [](Activity, Index, Seconds duration, Pair a, Pair b) {
+        return (a > b ? a : b) + duration;
     };
-    return lay_out_pass(units, work, empty_pass, add);
+    const auto pair = [](Delay delay) { return Pair{delay.after_start, delay.after_link}; };
+    const Streams<Pair> start{pair(empty_pass.compute), pair(empty_pass.link)};
+    const auto [compute, link] = lay_out_pass(units, work, start, add);
+    return {{compute[0], compute[1]}, {link[0], link[1]}};
 }
 
 }  // namespace shardwright::pipeline

@@ -170,10 +170,9 @@ class Replay {
         Measures result{0, {}, 0};
         for (Index index = 0; index < outline_.ranks(); ++index) {
             const Rank& rank = ranks_[index];
-            const Totals& totals = stages.rank(index);
             const Seconds done = std::max(rank.compute.get(lane), rank.link.get(lane));
             const Bytes peak = stages.peak(index, rank.peak.get(lane));
-            result.step_time = std::max(result.step_time, done + totals.late_reduce);
+            result.step_time = std::max(result.step_time, done + stages.rank(index).late_reduce);
             result.memory.add(peak, stages.setting().memory_limit(index));
             if (index == 0) result.first_rank_peak = peak;
         }
@@ -273,7 +272,7 @@ template <class Vector>
         Replay<Vector, 1>(outline, settings).run(blocking_sends, results);
     } else if (settings.size() <= 2 * per_vector) {
         Replay<Vector, 2>(outline, settings).run(blocking_sends, results);
-    } else {
+    } else if constexpr (2 * per_vector < lanes) {
         Replay<Vector, lanes / per_vector>(outline, settings).run(blocking_sends, results);
     }
 }
@@ -285,6 +284,13 @@ template <class Vector>
     using Quad = double __attribute__((vector_size(32)));
     replay_with<Quad>(outline, blocking_sends, settings, results);
 }
+
+[[gnu::target("avx512f")]] void replay_avx512(const Outline& outline, bool blocking_sends,
+                                              std::span<Stages> settings,
+                                              std::span<Measures> results) {
+    using Octet = double __attribute__((vector_size(64)));
+    replay_with<Octet>(outline, blocking_sends, settings, results);
+}
 #endif
 
 }  // namespace
@@ -292,6 +298,9 @@ template <class Vector>
 void replay(const Outline& outline, bool blocking_sends, std::span<Stages> settings,
             std::span<Measures> results) {
 #ifdef __x86_64__
+    if (settings.size() > 4 && __builtin_cpu_supports("avx512f")) {
+        return replay_avx512(outline, blocking_sends, settings, results);
+    }
     if (settings.size() > 2 && __builtin_cpu_supports("avx2")) {
         return replay_avx2(outline, blocking_sends, settings, results);
     }

@@ -162,14 +162,13 @@ class Search {
     }
 
     std::optional<Outcome> deepen(const auto& variant, Depth depth, Seconds cutoff,
-                                  const std::function<void()>& poll) const {
+                                  PriceBook& book, const std::function<void()>& poll) const {
         const Index pipeline = variant.pipeline;
         const Attempt attempt{.setting = variant.setting,
                               .depth = depth,
                               .time_cutoff = cutoff,
                               .must_fit = true,
                               .recomputed = variant.recomputed};
-        PriceBook book;
         auto found = evaluate_pipeline(job_, job_.pipelines[pipeline], {&attempt, 1}, book, poll);
         if (found.empty()) return std::nullopt;
         found.front().pipeline = pipeline;
@@ -179,10 +178,10 @@ class Search {
     /// No layout in the ranking is slower than `evaluate` makes it.
     void finish(Interrupt& interrupt) {
         auto& best = board_.best;
-        parallel_for(best.size(), query_.threads, interrupt, [&](std::size_t i, const auto& poll) {
+        parallel_for(best.size(), books_, interrupt, [&](std::size_t i, auto& book, auto& poll) {
             if (job_.setting_of(job_.pipelines[best[i].pipeline], best[i].setting).is_plain())
                 return;
-            const auto found = deepen(best[i], Depth::usual, infinity, poll);
+            const auto found = deepen(best[i], Depth::usual, infinity, book, poll);
             if (found && found->fits() && score(*found) < score(best[i])) best[i] = *found;
         });
         board_.keep_best(best);
@@ -209,7 +208,7 @@ class Search {
             const Shape shape = job_.pipelines[hope.pipeline].shape;
             left -= least_work + shape.chunks() * (100 + 4 * std::int64_t{shape.micro_batches});
             if (!hope.is_timed) {
-                const auto first = deepen(hope, Depth::first_split, infinity, poll);
+                const auto first = deepen(hope, Depth::first_split, infinity, books_[0], poll);
                 const double time = first && first->fits()
                                         ? hope_of(*first).estimate
                                         : penalty * std::max(hope.estimate, board_.cutoff());
@@ -218,7 +217,7 @@ class Search {
                 continue;
             }
             const Seconds cutoff = board_.cutoff() / query_.weight[hope.setting];
-            auto found = deepen(hope, Depth::best_split, cutoff, poll);
+            auto found = deepen(hope, Depth::best_split, cutoff, books_[0], poll);
             if (found) left -= found->work;
             if (!found || !found->fits()) continue;
             gains.try_emplace(layout_of(hope), std::max(hope.estimate - score(*found), 0.0));
@@ -265,7 +264,7 @@ class Search {
         const Pipeline& pipeline = job_.pipelines[index];
         const Spread spread(job_, pipeline, query_.reach);
         std::vector<Attempt> attempts;
-        for (Index s : contenders_.of(index)) {
+        for (Index s : contenders_.left_on(index)) {
             const double bound = score_bound(spread, s);
             if (bound > pruning_cutoff()) continue;
             const double cutoff = query_.exhaustive ? query_.cutoff : board_.cutoff_of(s);
@@ -304,7 +303,8 @@ class Search {
         std::atomic<std::int64_t> simulated = 0;
         const auto run = [&](std::size_t i, PriceBook& book, const auto& poll) {
             const auto attempts = attempts_on(wave[i], depth);
-            found[i] = evaluate_pipeline(job_, job_.pipelines[wave[i]], attempts, book, poll);
+            found[i] = contenders_.evaluate(wave[i], attempts, book, poll);
+            if (found[i].empty()) return;
             simulated += count_layouts_that_fit(found[i]);
             for (Outcome& outcome : found[i]) {
                 outcome.pipeline = wave[i];
@@ -317,11 +317,9 @@ class Search {
             board_.keep_best(found[i]);
         };
         const auto batches = contenders_.batches(wave, query_.threads);
-        parallel_for(batches.size(), query_.threads, interrupt,
-                     [&](std::size_t i, const auto& poll) {
-                         PriceBook book;
-                         for (std::size_t place : batches[i]) run(place, book, poll);
-                     });
+        parallel_for(batches.size(), books_, interrupt, [&](std::size_t i, auto& book, auto& poll) {
+            for (std::size_t place : batches[i]) run(place, book, poll);
+        });
         ranking_.simulated += simulated;
         for (auto& outcomes : found) std::ranges::move(outcomes, std::back_inserter(board_.best));
         board_.update();
@@ -332,7 +330,8 @@ class Search {
     const Query& query_;
     ModelTotals totals_;
     Leaderboard board_;
-    const Contenders contenders_;
+    Contenders contenders_;
+    std::vector<PriceBook> books_ = one_for_each<PriceBook>(query_.threads);
     Ranking ranking_;
     std::vector<Hope> hopes_;
 };
@@ -359,7 +358,7 @@ std::vector<Index> promising(const Job& job, std::span<const Seconds> cutoff, do
     }
     check_reach(reach);
     const ModelTotals totals(job);
-    const Contenders contenders(job, [&](Index setting, const Spread& spread) {
+    Contenders contenders(job, [&](Index setting, const Spread& spread) {
         return totals.may_fit(setting, spread) &&
                totals.compute_bound(setting, spread) <= cutoff[setting];
     });
@@ -368,12 +367,12 @@ std::vector<Index> promising(const Job& job, std::span<const Seconds> cutoff, do
         const Pipeline& pipeline = job.pipelines[index];
         const Spread spread(job, pipeline, reach);
         std::vector<Attempt> attempts;
-        for (Index s : contenders.of(index)) {
+        for (Index s : contenders.left_on(index)) {
             if (allowed[s] || totals.time_bound(s, spread) > cutoff[s]) continue;
             attempts.push_back({s, Depth::bounds, cutoff[s], infinity, true});
             attempts.back().recomputed = blocks_to_try(job, pipeline, s);
         }
-        for (const Outcome& left : evaluate_pipeline(job, pipeline, attempts, book, poll)) {
+        for (const Outcome& left : contenders.evaluate(index, attempts, book, poll)) {
             if (reach == infinity || left.estimate <= reach * cutoff[left.setting])
                 allowed[left.setting] = true;
         }
@@ -381,8 +380,8 @@ std::vector<Index> promising(const Job& job, std::span<const Seconds> cutoff, do
     std::vector<Index> all(job.pipelines.size());
     std::iota(all.begin(), all.end(), 0);
     const auto batches = contenders.batches(all, threads);
-    parallel_for(batches.size(), threads, interrupt, [&](std::size_t i, const auto& poll) {
-        PriceBook book;
+    auto books = one_for_each<PriceBook>(threads);
+    parallel_for(batches.size(), books, interrupt, [&](std::size_t i, auto& book, auto& poll) {
         for (std::size_t index : batches[i]) run(Index(index), book, poll);
     });
     std::vector<Index> settings;

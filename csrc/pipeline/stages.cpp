@@ -17,30 +17,47 @@ Stages::Stages(PriceBook& book, const Setting& setting, const Outline& outline, 
       setting_(setting),
       rank_of_chunk_(outline.rank_of_chunk()),
       accumulates_(accumulation_of(outline)),
-      is_plain_(setting.is_plain()),
+      equal_(setting.rank_kinds.empty() ? setting.tables->longest_run : Run{}),
       which_(split.size()),
       ranks_(outline.ranks()) {
     resplit(std::move(split));
 }
 
 void Stages::resplit(Split split) {
-    if (!split_.empty()) std::ranges::fill(ranks_, Totals{});
+    if (!split_.empty()) std::ranges::fill(ranks_, Standing{});
     split_ = std::move(split);
     for (Index chunk = 0, first = 0; chunk < std::ssize(split_); first += split_[chunk++]) {
         which_[chunk] = find_class(chunk, first, split_[chunk]);
-        ranks_[rank_of_chunk_[chunk]] += which_[chunk]->totals;
+        ranks_[rank_of_chunk_[chunk]] += which_[chunk]->standing();
     }
+}
+
+std::vector<Totals> Stages::totals() const {
+    std::vector<Totals> totals(ranks());
+    for (Index index = 0; index < std::ssize(which_); ++index)
+        totals[rank_of(index)] += add_up(chunk(index));
+    return totals;
 }
 
 PricedChunk* Stages::look_up(Index chunk, Index first, Index layers) const {
     const Tables& tables = *setting_.tables;
+    const auto blocks = tables.layer_unit.subspan(first, layers);
+    const bool is_equal = tables.has_equal_layers() ||
+                          std::ranges::adjacent_find(blocks, std::not_equal_to{}) == blocks.end();
     return book_->find({.costs = setting_.on(rank_of_chunk_[chunk]),
-                        .blocks = tables.layer_unit.subspan(first, layers),
+                        .blocks = blocks,
                         .unit_before = first ? tables.layer_unit[first - 1] : embedding_unit,
                         .has_embedding = chunk == 0,
                         .has_head = chunk + 1 == std::ssize(which_),
-                        .has_equal_blocks = tables.has_equal_layers()},
+                        .has_equal_blocks = is_equal},
                        accumulates_);
+}
+
+Seconds Stages::receive_mixed(Index chunk, Index unit) const {
+    if (receives_.empty()) receives_.assign(which_.size(), {none, 0});
+    auto& [sent, time] = receives_[chunk];
+    if (sent != unit) sent = unit, time = setting_.send(unit, rank_of(chunk - 1), rank_of(chunk));
+    return time;
 }
 
 Seconds Stages::overhead() const {
@@ -53,9 +70,7 @@ Seconds Stages::overhead() const {
 
 Seconds Stages::closing() const {
     Seconds slowest = 0;
-    for (const Totals& rank : ranks_) {
-        slowest = std::max(slowest, rank.optimizer + rank.late_gather);
-    }
+    for (const Standing& rank : ranks_) slowest = std::max(slowest, rank.closing);
     return slowest + overhead();
 }
 

@@ -20,17 +20,21 @@ class Stages {
     const Chunk& chunk(Index index) const { return which_[index]->chunk; }
     Index ranks() const { return Index(ranks_.size()); }
     Index rank_of(Index chunk) const { return rank_of_chunk_[chunk]; }
-    const Totals& rank(Index index) const { return ranks_[index]; }
+    const Standing& rank(Index index) const { return ranks_[index]; }
+
+    /// For each rank, in more detail than `rank`.
+    std::vector<Totals> totals() const;
 
     /// Whether the step has more than one micro-batch.
     Accumulation accumulates() const { return accumulates_; }
 
     /// What the rank holds under all of its passes.
-    Bytes resident(Index rank) const { return ranks_[rank].resident(accumulates_); }
+    Bytes resident(Index rank) const { return ranks_[rank].resident + ranks_[rank].block_buffers; }
 
     /// The rank's peak, if its passes rise this far above what is resident.
     Bytes peak(Index rank, Bytes rise) const {
-        return std::max(resident(rank) + rise, ranks_[rank].state() + ranks_[rank].update);
+        const Standing& own = ranks_[rank];
+        return std::max(own.resident + rise, own.updating) + own.block_buffers;
     }
 
     /// Chunks of one class cost the same.
@@ -38,9 +42,8 @@ class Stages {
 
     /// The class that the chunk would have with these layers.
     PricedChunk* find_class(Index chunk, Index first_layer, Index layers) {
-        if (!is_plain_ || first_layer == 0 || chunk + 1 == std::ssize(which_))
-            return look_up(chunk, first_layer, layers);
-        PricedChunk*& known = inner_[layers % inner_.size()];
+        if (!is_inner(chunk, first_layer, layers)) return look_up(chunk, first_layer, layers);
+        PricedChunk*& known = inner_[std::size_t(layers) % inner_.size()];
         if (!known || std::ssize(known->chunk.blocks) != layers)
             known = look_up(chunk, first_layer, layers);
         return known;
@@ -51,13 +54,11 @@ class Stages {
 
     /// A send across the cut before the chunk, if it were of this class.
     Seconds receive(Index chunk, const PricedChunk* priced_as) const {
-        if (receives_.empty()) receives_.assign(which_.size(), {none, 0});
-        auto& [unit, time] = receives_[chunk];
-        if (const Index sent = priced_as->chunk.unit_before; sent != unit) {
-            const Index from = rank_of_chunk_[chunk - 1], to = rank_of_chunk_[chunk];
-            unit = sent, time = from == to ? 0 : setting_.send(sent, from, to);
-        }
-        return time;
+        const Index from = rank_of_chunk_[chunk - 1], to = rank_of_chunk_[chunk];
+        if (from == to) return 0;
+        const Chunk& own = priced_as->chunk;
+        if (!setting_.rank_kinds.empty()) return receive_mixed(chunk, own.unit_before);
+        return own.costs.send(own.unit_before, setting_.share_domain(from, to));
     }
 
     /// The send that follows this work, or 0 if its result stays on the rank.
@@ -73,19 +74,26 @@ class Stages {
     Seconds closing() const;
 
   private:
+    /// Whether it lies among the model's longest run of equal layers, with one of them before it.
+    bool is_inner(Index chunk, Index first_layer, Index layers) const {
+        return first_layer > equal_.first && first_layer + layers <= equal_.end &&
+               chunk + 1 < std::ssize(which_);
+    }
+
     PricedChunk* look_up(Index chunk, Index first_layer, Index layers) const;
+    Seconds receive_mixed(Index chunk, Index unit) const;
 
     PriceBook* book_;
     Setting setting_;
     std::span<const Index> rank_of_chunk_;
     Accumulation accumulates_;
-    bool is_plain_;
+    Run equal_;  ///< empty on mixed GPUs
     Split split_;
     std::vector<PricedChunk*> which_;
-    /// By size, the latest classes between the ends. With equal layers and GPUs, size is all.
+    /// By size, the latest classes of inner chunks.
     std::array<PricedChunk*, 8> inner_ = {};
-    std::vector<Totals> ranks_;
-    mutable std::vector<std::pair<Index, Seconds>> receives_;  ///< each chunk's latest
+    std::vector<Standing> ranks_;
+    mutable std::vector<std::pair<Index, Seconds>> receives_;  ///< each chunk's latest, if mixed
 };
 
 }  // namespace shardwright::pipeline

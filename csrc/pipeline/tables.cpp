@@ -49,13 +49,28 @@ void check_rows(const char* name, std::span<const Row> rows, std::span<const cha
 
 }  // namespace
 
+void Tables::set_layers(std::span<const Index> unit_of_each) {
+    layer_unit = unit_of_each;
+    runs.clear();
+    longest_run = {};
+    for (Index layer = 0; layer < std::min(layers(), max_layers); ++layer) {
+        if (layer == 0 || layer_unit[layer] != layer_unit[layer - 1]) runs.push_back({layer, layer});
+        ++runs.back().end;
+        if (runs.back().layers() > longest_run.layers()) longest_run = runs.back();
+    }
+}
+
+bool Setting::mixed_share_domain(Index rank, Index other) const {
+    const Index kind = rank_kinds[rank], stages = on(rank).stages_per_domain();
+    if (stages == 1 || rank_kinds[other] != kind) return false;
+    const auto place = [&](Index of) { return std::ranges::count(rank_kinds.first(of), kind); };
+    return place(rank) / stages == place(other) / stages;
+}
+
 Seconds Setting::send(Index unit, Index from, Index to) const {
     const bool is_near = share_domain(from, to);
-    const auto from_end = [&](const Costs& costs) {
-        const ComputeCost& sent = costs.compute[unit];
-        return in_ticks(is_near ? sent.near_send : sent.far_send);
-    };
-    return rank_kinds.empty() ? from_end(on(0)) : std::max(from_end(on(from)), from_end(on(to)));
+    const auto from_end = [&](Index rank) { return on(rank).send(unit, is_near); };
+    return std::max(from_end(from), from_end(to));
 }
 
 void check(const Tables& tables) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <span>
+#include <vector>
 
 #include "common/units.hpp"
 
@@ -47,6 +48,16 @@ inline constexpr Index max_layers = 1 << 14;
 /// As a number of recomputed blocks: a search finds the fewest that fit.
 inline constexpr Index fewest_blocks = -1;
 
+/// Keeps a bound below the time, whatever the rounding of each duration to ticks.
+inline constexpr double rounding_margin = 1 - 1e-5;
+
+/// Rounds to a multiple of 2^-40 s, about a picosecond. Sums of such times are exact for over two
+/// hours, so the order of adding never matters: shortcuts and the engine agree to the last bit.
+inline Seconds in_ticks(Seconds time) {
+    constexpr double shift = 4096;
+    return (time + shift) - shift;
+}
+
 /// A setting's costs on one kind of GPU.
 struct Costs {
     const ComputeCost* compute;  ///< [unit]
@@ -57,7 +68,21 @@ struct Costs {
     const ComputeCost* plain;
     Index recomputed;
 
+    Seconds send(Index unit, bool is_near) const {
+        return in_ticks(is_near ? compute[unit].near_send : compute[unit].far_send);
+    }
+    Index stages_per_domain() const {
+        return Index(std::clamp(state_step->stages_per_domain, 1.0, 1e9));
+    }
+
     bool operator==(const Costs&) const = default;
+};
+
+/// Layers in a row that are of one unit.
+struct Run {
+    Index first = 0, end = 0;
+
+    Index layers() const { return end - first; }
 };
 
 /// Many settings of one model, as views of the caller's arrays.
@@ -71,11 +96,16 @@ struct Tables {
     std::span<const StateStep> state_steps;
     std::span<const std::array<Index, 2>> rows;  ///< [setting, GPU kind]
     std::span<const Index> layer_unit;
+    std::vector<Run> runs;  ///< of `layer_unit`
+    Run longest_run;
     /// Both are empty if every setting treats all its blocks alike.
     std::span<const Index> plain_rows;  ///< [compute row]
     std::span<const Index> recomputed;  ///< [setting]
     std::ptrdiff_t units, gpu_kinds;
     Index leading_layers = 0;  ///< a split that is not given leaves these in the first chunk
+
+    /// Sets `layer_unit` and its runs.
+    void set_layers(std::span<const Index> unit_of_each);
 
     std::ptrdiff_t settings() const { return std::ssize(rows) / gpu_kinds; }
     Index layers() const { return static_cast<Index>(layer_unit.size()); }
@@ -103,11 +133,12 @@ void check(const Tables& tables);
 
 /// One way to run the model's units on a pipeline's GPUs: all but the schedule and the layer split.
 struct Setting {
-    const Tables* tables;
-    Index index;
-    std::span<const Index> rank_kinds;  ///< empty if every rank is of kind 0
+    const Tables* tables = nullptr;
+    Index index = 0;
+    std::span<const Index> rank_kinds = {};  ///< empty if every rank is of kind 0
     Index recomputed = max_layers;      ///< of each chunk's blocks
     Bytes headroom = 0;                 ///< allowed on top of every rank's limit
+    Index together = on(0).stages_per_domain();  ///< as on the first rank
 
     Costs on(Index rank) const {
         return tables->costs(index, rank_kinds.empty() ? 0 : rank_kinds[rank], recomputed);
@@ -119,26 +150,13 @@ struct Setting {
 
     /// Whether two ranks are in one NVLink domain. Each kind of GPU fills its own, in rank order.
     bool share_domain(Index rank, Index other) const {
-        const auto together = Index(std::clamp(on(rank).state_step->stages_per_domain, 1.0, 1e9));
-        if (together == 1) return false;
-        if (rank_kinds.empty()) return rank / together == other / together;
-        const Index kind = rank_kinds[rank];
-        const auto place = [&](Index of) { return std::ranges::count(rank_kinds.first(of), kind); };
-        return rank_kinds[other] == kind && place(rank) / together == place(other) / together;
+        if (!rank_kinds.empty()) return mixed_share_domain(rank, other);
+        return together > 1 && rank / together == other / together;
     }
+    bool mixed_share_domain(Index rank, Index other) const;
 
     /// A unit's output, or its gradient, from one rank to another. The slower end sets the pace.
     Seconds send(Index unit, Index from, Index to) const;
 };
-
-/// Keeps a bound below the time, whatever the rounding of each duration to ticks.
-inline constexpr double rounding_margin = 1 - 1e-5;
-
-/// Rounds to a multiple of 2^-40 s, about a picosecond. Sums of such times are exact for over two
-/// hours, so the order of adding never matters: shortcuts and the engine agree to the last bit.
-inline Seconds in_ticks(Seconds time) {
-    constexpr double shift = 4096;
-    return (time + shift) - shift;
-}
 
 }  // namespace shardwright::pipeline

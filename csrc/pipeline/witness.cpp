@@ -1,114 +1,100 @@
 #include "pipeline/witness.hpp"
 
-#include <numeric>
+#include <cstddef>
 #include <ranges>
 
 #include "pipeline/critical_path.hpp"
 
 namespace shardwright::pipeline {
-namespace {
 
-using Term = Witness::Term;
-using enum Witness::Figure;
+/// Takes a witness's terms chunk by chunk.
+class Witness::Builder {
+  public:
+    using Figures = PricedChunk::Figures;
 
-void append(const Tally& tally, Index chunk, std::vector<Term>& terms) {
-    for (Index i = 0; i < Tally::slots; ++i) {
-        const Index count = tally.counts[chunk * Tally::slots + i];
-        if (count == 0) continue;
-        const auto figure = i == Tally::slots - 1 ? receive : Witness::Figure(i % 4);
-        terms.push_back({chunk, figure, std::uint8_t(i / 4), count});
+    Builder(Index chunks, Index rank) {
+        made_.rank = rank;
+        made_.parts_.reserve(chunks);
+        made_.terms_.reserve(rank == none ? 4 * chunks : 16);
     }
-}
 
-void append_of_rank(const Stages& stages, Index rank, Witness::Figure figure,
-                    std::vector<Term>& terms) {
-    for (Index chunk = 0; chunk < std::ssize(stages.split()); ++chunk) {
-        if (stages.rank_of(chunk) == rank) terms.push_back({chunk, figure});
+    void next_chunk() {
+        const auto at = Index(made_.terms_.size());
+        made_.parts_.push_back({at, at});
     }
-}
 
-}  // namespace
+    /// `delay` counts through `Streams<Delay>`.
+    void add_delay(PassKind kind, Index delay, Index count) {
+        const auto offset = Index(kind) * sizeof(Streams<Delay>) + delay * sizeof(Seconds);
+        add(offsetof(Figures, passes) + offset, count, PricedChunk::need(kind));
+    }
 
-Witness::Witness(std::span<const Term> terms, Index chunks)
-    : terms_(terms.size()), starts_(chunks + 2) {
-    for (const Term& term : terms) ++starts_[term.chunk + 2];
-    std::partial_sum(starts_.begin(), starts_.end(), starts_.begin());
-    for (const Term& term : terms) terms_[starts_[term.chunk + 1]++] = term;
-}
+    void add_growth(Work work, std::size_t field, Index count) {
+        const auto offset = Index(work) * sizeof(Growth<Bytes>) + field;
+        add(offsetof(Figures, growths) + offset, count, PricedChunk::need(work));
+    }
 
-double Witness::part(Stages& stages, Index chunk, PricedChunk* priced_as) const {
-    const auto figure_of = [&](const Term& term) -> double {
-        const auto pass = [&]() -> auto& { return priced_as->pass(PassKind(term.of)); };
-        const Totals& totals = priced_as->totals;
-        switch (term.figure) {
-            case compute_after_start:
-                return pass().compute.after_start;
-            case compute_after_link:
-                return pass().compute.after_link;
-            case link_after_start:
-                return pass().link.after_start;
-            case link_after_link:
-                return pass().link.after_link;
-            case rise:
-                return priced_as->growth(Work(term.of)).rise;
-            case net:
-                return priced_as->growth(Work(term.of)).net;
-            case receive:
-                return stages.receive(chunk, priced_as);
-            case late_reduce:
-                return totals.late_reduce;
-            case closing:
-                return totals.optimizer + totals.late_gather;
-            case overhead:
-                return stages.overhead();
-            case resident:
-                return totals.resident(stages.accumulates()) - totals.block_buffers;
-            case updating:
-                return totals.state() + totals.update - totals.block_buffers;
-            case block_buffers:
-                return totals.block_buffers;
+    void add_standing(std::size_t field) { add(offsetof(Figures, standing) + field, 1, 0); }
+    void add_receives(Index count) { made_.parts_.back().receives += count; }
+
+    void add_tally(const Tally& tally, Index chunk) {
+        const Index* const counts = &tally.counts[chunk * Tally::slots];
+        for (Index kind = 0; kind < pass_kinds; ++kind) {
+            const Index* const own = counts + 4 * kind;
+            if ((own[0] | own[1] | own[2] | own[3]) == 0) continue;
+            for (Index delay = 0; delay < 4; ++delay) add_delay(PassKind(kind), delay, own[delay]);
         }
-        return 0;
-    };
-    double sum = 0;
-    for (Index i = starts_[chunk]; i < starts_[chunk + 1]; ++i)
-        sum += terms_[i].count * figure_of(terms_[i]);
-    return sum;
-}
+        add_receives(counts[Tally::slots - 1]);
+    }
 
-double Witness::value(Stages& stages) const {
+    Witness finish() { return std::move(made_); }
+
+  private:
+    void add(std::size_t offset, Index count, PricedChunk::Needs needs) {
+        if (count == 0) return;
+        made_.terms_.push_back({Index(offset), count});
+        ++made_.parts_.back().end;
+        made_.parts_.back().needs |= needs;
+    }
+
+    Witness made_;
+};
+
+double Witness::value(const Stages& stages) const {
     double sum = 0;
-    for (Index chunk = 0; chunk < std::ssize(stages.split()); ++chunk) {
+    for (Index chunk = 0; chunk < std::ssize(parts_); ++chunk) {
         if (involves(chunk)) sum += part(stages, chunk, stages.class_of(chunk));
     }
     return sum;
 }
 
 Witness Witness::critical_path(Stages& stages, const Outline& outline, bool blocking_sends) {
-    const Index chunks = outline.chunks();
     const auto [tally, last] = trace_critical_path(stages, outline, blocking_sends);
-    const auto all = std::views::iota(0, stages.ranks());
-    const Index slowest = std::ranges::max(
-        all, {}, [&](Index r) { return stages.rank(r).optimizer + stages.rank(r).late_gather; });
-
-    std::vector<Term> terms{{0, overhead}};
-    for (Index chunk = 0; chunk < chunks; ++chunk) append(tally, chunk, terms);
-    append_of_rank(stages, last, late_reduce, terms);
-    append_of_rank(stages, slowest, closing, terms);
-    return {terms, chunks};
+    const Index slowest = std::ranges::max(std::views::iota(0, stages.ranks()), {},
+                                           [&](Index rank) { return stages.rank(rank).closing; });
+    Builder path(outline.chunks(), none);
+    for (Index chunk = 0; chunk < outline.chunks(); ++chunk) {
+        path.next_chunk();
+        path.add_tally(tally, chunk);
+        if (outline.rank_of(chunk) == last) path.add_standing(offsetof(Standing, late_reduce));
+        if (outline.rank_of(chunk) == slowest) path.add_standing(offsetof(Standing, closing));
+    }
+    return path.finish();
 }
 
 std::vector<Witness> Witness::busy_ranks(const Outline& outline, bool blocking_sends) {
     const Index chunks = outline.chunks();
     const bool drains = outline.drains();
     const Program& program = outline.program();
-    std::vector<Tally> tallies(outline.ranks(), Tally(chunks));
+    // A rank's passes count for its own chunks, but a send counts for the later of its two.
+    Tally passes(chunks);
+    std::vector<Index> sends_on(chunks), sends_back(chunks);
     const auto count = [&](Index first, Index end, Index times) {
         for (const Instruction& pass :
              std::span(program.instructions).subspan(first, end - first)) {
-            auto& counts = tallies[pass.rank].counts;
-            counts[Tally::slot(pass)] += times;
-            if (blocking_sends && pass.outbox != none) counts[Tally::send_slot(pass)] += times;
+            passes.counts[Tally::slot(pass)] += times;
+            if (!blocking_sends || pass.outbox == none) continue;
+            (pass.kind <= PassKind::first_forward ? sends_on : sends_back)[pass.chunk] += times;
         }
     };
     count(0, Index(program.instructions.size()), 1);
@@ -118,22 +104,28 @@ std::vector<Witness> Witness::busy_ranks(const Outline& outline, bool blocking_s
 
     std::vector<Witness> witnesses;
     for (Index rank = 0; rank < outline.ranks(); ++rank) {
-        std::vector<Term> terms{{0, overhead}};
-        for (Index chunk = 0; outline.rank_of(chunk) != rank; ++chunk) {
-            terms.push_back({chunk, compute_after_start, std::uint8_t(PassKind::first_forward)});
-            if (whole)
-                terms.push_back(
-                    {chunk, compute_after_start, std::uint8_t(PassKind::last_backward)});
-            const bool is_counted = blocking_sends && outline.rank_of(chunk + 1) == rank;
-            terms.push_back({chunk + 1, receive, 0, 1 + (whole && !is_counted)});
-        }
+        Builder path(chunks, none);
         const Index ends = whole ? outline.rank_of(0) : rank;
+        bool is_on_the_way = true;
         for (Index chunk = 0; chunk < chunks; ++chunk) {
-            append(tallies[rank], chunk, terms);
-            if (outline.rank_of(chunk) == rank) terms.push_back({chunk, closing});
-            if (outline.rank_of(chunk) == ends) terms.push_back({chunk, late_reduce});
+            const bool is_own = outline.rank_of(chunk) == rank;
+            path.next_chunk();
+            if (is_on_the_way && chunk > 0)
+                path.add_receives(1 + (whole && !(blocking_sends && is_own)));
+            if (is_on_the_way &= !is_own) {
+                path.add_delay(PassKind::first_forward, 0, 1);
+                path.add_delay(PassKind::last_backward, 0, whole);
+            }
+            if (chunk > 0 && outline.rank_of(chunk - 1) == rank)
+                path.add_receives(sends_on[chunk - 1]);
+            if (is_own) {
+                path.add_tally(passes, chunk);
+                path.add_receives(sends_back[chunk]);
+                path.add_standing(offsetof(Standing, closing));
+            }
+            if (outline.rank_of(chunk) == ends) path.add_standing(offsetof(Standing, late_reduce));
         }
-        witnesses.push_back({terms, chunks});
+        witnesses.push_back(path.finish());
     }
     return witnesses;
 }
@@ -148,25 +140,29 @@ Witness Witness::fullest_moment(Stages& stages, const Outline& outline, Index ra
         held += op->passes * growth.net;
     }
     const bool in_passes = stages.peak(rank, most) == stages.resident(rank) + most;
-    std::vector<Term> terms;
-    append_of_rank(stages, rank, in_passes ? resident : updating, terms);
-    const auto buffers_of = [&](const Term& term) {
-        return stages.class_of(term.chunk)->totals.block_buffers;
-    };
-    terms.push_back({std::ranges::max(terms, {}, buffers_of).chunk, block_buffers});
-    if (in_passes) {
-        terms.push_back({fullest->chunk, rise, std::uint8_t(fullest->work)});
-        std::vector<Index> counts(outline.chunks() * work_kinds);
-        for (auto op = ops.begin(); op != fullest; ++op)
-            counts[op->chunk * work_kinds + Index(op->work)] += op->passes;
-        for (Index i = 0; i < std::ssize(counts); ++i) {
-            if (counts[i])
-                terms.push_back({i / work_kinds, net, std::uint8_t(i % work_kinds), counts[i]});
+    std::vector<Index> counts(outline.chunks() * work_kinds);
+    for (auto op = ops.begin(); in_passes && op != fullest; ++op)
+        counts[op->chunk * work_kinds + Index(op->work)] += op->passes;
+
+    Builder moment(outline.chunks(), rank);
+    bool has_buffers = false;
+    for (Index chunk = 0; chunk < outline.chunks(); ++chunk) {
+        moment.next_chunk();
+        if (outline.rank_of(chunk) != rank) continue;
+        moment.add_standing(in_passes ? offsetof(Standing, resident) : offsetof(Standing, updating));
+        const Bytes buffers = stages.class_of(chunk)->standing().block_buffers;
+        if (!has_buffers && buffers == stages.rank(rank).block_buffers) {
+            moment.add_standing(offsetof(Standing, block_buffers));
+            has_buffers = true;
+        }
+        if (in_passes && chunk == fullest->chunk)
+            moment.add_growth(fullest->work, offsetof(Growth<Bytes>, rise), 1);
+        for (Index work = 0; work < work_kinds; ++work) {
+            moment.add_growth(Work(work), offsetof(Growth<Bytes>, net),
+                              counts[chunk * work_kinds + work]);
         }
     }
-    Witness witness(terms, outline.chunks());
-    witness.rank = rank;
-    return witness;
+    return moment.finish();
 }
 
 }  // namespace shardwright::pipeline

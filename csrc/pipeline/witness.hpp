@@ -23,41 +23,40 @@ class Witness {
     /// The rank whose memory this bounds, or `none` if it bounds the step time.
     Index rank = none;
 
-    bool involves(Index chunk) const { return starts_[chunk] != starts_[chunk + 1]; }
+    bool involves(Index chunk) const {
+        const Part& own = parts_[chunk];
+        return own.first != own.end || own.receives || (chunk == 0 && rank == none);
+    }
 
     /// The chunk's share, if it were of this class.
-    double part(Stages& stages, Index chunk, PricedChunk* priced_as) const;
+    double part(const Stages& stages, Index chunk, PricedChunk* priced_as) const {
+        const Part& own = parts_[chunk];
+        priced_as->prepare(own.needs);
+        double sum = chunk == 0 && rank == none ? stages.overhead() : 0;
+        if (own.receives) sum += own.receives * stages.receive(chunk, priced_as);
+        for (Index i = own.first; i < own.end; ++i)
+            sum += terms_[i].count * priced_as->figure(terms_[i].offset);
+        return sum;
+    }
 
-    double value(Stages& stages) const;
-
-    /// What a witness counts of a chunk.
-    enum class Figure : std::uint8_t {
-        compute_after_start,  // these four, of a PassKind, as in Delay
-        compute_after_link,
-        link_after_start,
-        link_after_link,
-        rise,  // these two, of a Work, as in Growth
-        net,
-        receive,  ///< the send across the cut before it, in either direction
-        late_reduce,
-        closing,
-        overhead,
-        resident,  ///< but for the blocks' buffers
-        updating,  ///< likewise
-        block_buffers,
-    };
-    struct Term {
-        Index chunk;
-        Figure figure;
-        std::uint8_t of = 0;
-        Index count = 1;
-    };
+    double value(const Stages& stages) const;
 
   private:
-    Witness(std::span<const Term> terms, Index chunks);
+    class Builder;
 
-    std::vector<Term> terms_;    ///< by chunk
-    std::vector<Index> starts_;  ///< of each chunk's terms
+    /// So many times one of a chunk's `PricedChunk::Figures`.
+    struct Term {
+        Index offset, count;
+    };
+    /// What it counts of one chunk.
+    struct Part {
+        Index first = 0, end = 0;  ///< in `terms_`
+        Index receives = 0;        ///< sends across the cut before it, in either direction
+        PricedChunk::Needs needs = 0;
+    };
+
+    std::vector<Term> terms_;
+    std::vector<Part> parts_;
 };
 
 }  // namespace shardwright::pipeline
