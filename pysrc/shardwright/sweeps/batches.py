@@ -87,7 +87,7 @@ def run_batch(batch: Batch) -> "pa.Table":
         tables = [_fixed_table(*pair, schema) for pair in zip(batch.jobs, keys, strict=False)]
         return pa.concat_tables(tables).combine_chunks()
     assert planner.search is not None
-    search = planner.search()
+    search = planner.search(batch.jobs)
     rows = [
         row | {"key": key, "rank": rank, "notes": row.get("notes") or None}
         for key, point in zip(batch.keys.tolist(), batch.jobs, strict=True)

@@ -1,6 +1,6 @@
 """The planners that a study can name: what each takes, and what its rows hold."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import TYPE_CHECKING
@@ -14,6 +14,7 @@ from shardwright.models.model import Model
 from shardwright.models.transformer import Transformer
 from shardwright.planners.burst import plan_burst
 from shardwright.planners.layouts import plan, simulate
+from shardwright.planners.layouts.plan_rows import Row
 from shardwright.planners.sharding import plan_sharding
 from shardwright.sweeps import searches
 from shardwright.sweeps.fixed import SIMULATE_FIELDS
@@ -32,7 +33,7 @@ class Planner:
     inputs: Mapping[str, Input]
     required: tuple[str, ...]
     fields: Fields
-    search: Callable[[], Search] | None
+    search: Callable[[Sequence[Row]], Search] | None
     """Makes the search for a batch of points. None where points are priced as columns."""
 
     def schema(self) -> "pa.Schema":
@@ -78,7 +79,7 @@ def _with_keywords(name: str) -> Planner:
         case "burst":
             inputs = inputs_of(plan_burst, Options, without=("times_s", "time_batches", "layers"))
             return Planner(
-                inputs, ("graph", *_JOB), searches.BURST_FIELDS, lambda: searches.burst_rows
+                inputs, ("graph", *_JOB), searches.BURST_FIELDS, lambda _: searches.burst_rows
             )
     inputs = inputs_of(plan_sharding, Options)
-    return Planner(inputs, ("model", *_JOB), searches.SHARD_FIELDS, lambda: searches.shard_rows)
+    return Planner(inputs, ("model", *_JOB), searches.SHARD_FIELDS, lambda _: searches.shard_rows)

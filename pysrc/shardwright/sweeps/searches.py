@@ -1,12 +1,17 @@
 """One point of a search, as rows."""
 
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Container, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
+from shardwright.errors import InputError
 from shardwright.files.frames import Fields
 from shardwright.job.job import Job
+from shardwright.job.settings import Recipe
 from shardwright.planners.burst import plan_burst
+from shardwright.planners.layouts.catalog import Catalog
+from shardwright.planners.layouts.outlook import Outlook
 from shardwright.planners.layouts.plan_rows import OF_A_PLAN, Row, attributes, plan_row
 from shardwright.planners.layouts.ranking import Effort
 from shardwright.planners.layouts.recipes import Recipes, recipes_of
@@ -41,7 +46,8 @@ _SHARDING: Fields = {
 SHARD_FIELDS: Fields = {**_SHARDING, "best_uniform_s": float}
 
 
-LIMITS = (*Axes.model_fields, "exhaustive", "work_cap")
+_SIZES, _WORK = ("gpus", "global_batch", "seq_len"), ("exhaustive", "work_cap")
+LIMITS = (*Axes.model_fields, *_WORK)
 """The inputs of a layout search that are no part of its job."""
 NOT_RULED = (
     *("network_gbps", "node_network_gbps", "latency_us", "memory_gib"),
@@ -50,36 +56,64 @@ NOT_RULED = (
 """Those of its job that no rule for layouts reads."""
 
 
+@dataclass
+class _Lists:
+    """What the recipes with one set of rules share."""
+
+    outlook: Outlook | None
+    catalogs: dict[Axes, Catalog] = field(default_factory=dict)
+
+
 class LayoutSearches:
     """Points of one job share their prices. Those that differ only in NOT_RULED share lists."""
 
-    def __init__(self) -> None:
-        self._recipes: list[tuple[Row, Recipes]] = []
+    def __init__(self, coming: Sequence[Row] = ()) -> None:
+        self._coming = [_parted(point) for point in coming]
+        self._recipes: list[tuple[Row, Recipes, dict[Recipe, _Lists]]] = []
 
     def __call__(self, point: Row, top: int) -> list[Row]:
-        limits = {name: point.pop(name) for name in LIMITS if name in point}
-        work = {name: limits.pop(name) for name in Effort.model_fields if name in limits}
-        recipes, effort = self._recipes_at(point), Effort(top=top, threads=1, trials=0, **work)
+        of_job, limits, work = _parted(point)
+        recipes, effort = self._recipes_at(of_job), Effort(top=top, threads=1, trials=0, **work)
         found = search_recipes(recipes, Axes(**limits), effort, None)
         shared = attributes(found, _EFFORT) | {"notes": " ".join(found.notes)}
         return [plan_row(plan) | shared for plan in found.plans]
 
-    def _recipes_at(self, point: Row) -> Recipes:
-        catalogs = {}
-        for other, recipes in self._recipes:
-            if other == point:
+    def _recipes_at(self, of_job: Row) -> Recipes:
+        lists: dict[Recipe, _Lists] = {}
+        for other, recipes, own_lists in self._recipes:
+            if other == of_job:
                 return recipes
-            if _ruled(other) == _ruled(point):
-                catalogs = {own.job.recipe: own.catalogs for own in recipes.jobs}
-        model, keywords = with_edits(point)
+            if _without(other, NOT_RULED) == _without(of_job, NOT_RULED):
+                lists = own_lists
+        model, keywords = with_edits(of_job)
         jobs, notes = recipes_of(Job.of(model, **keywords))
-        jobs = [replace(own, catalogs=catalogs.get(own.job.recipe, {})) for own in jobs]
-        self._recipes.append((point, Recipes(jobs, notes)))
+        for place, own in enumerate(jobs):
+            if own.job.recipe not in lists:
+                lists[own.job.recipe] = _Lists(self._outlook(own.job, of_job))
+            shared = lists[own.job.recipe]
+            jobs[place] = replace(own, catalogs=shared.catalogs)
+            if shared.outlook:
+                with suppress(InputError):  # the point that needs such a row will say so
+                    shared.outlook.price(own)
+        self._recipes.append((of_job, Recipes(jobs, notes), lists))
         return Recipes(jobs, notes)
 
+    def _outlook(self, job: Job, of_job: Row) -> Outlook | None:
+        own = [limits for other, limits, _ in self._coming if other == of_job]
+        alike = (each for each in own if _without(each, _SIZES) == _without(own[0], _SIZES))
+        with suppress(InputError):
+            return Outlook.of(job, [Axes(**limits) for limits in alike])
+        return None
 
-def _ruled(point: Row) -> Row:
-    return {name: value for name, value in point.items() if name not in NOT_RULED}
+
+def _parted(point: Row) -> tuple[Row, Row, Row]:
+    """The keywords of its job, its axes and its effort."""
+    limits = {name: point[name] for name in Axes.model_fields if name in point}
+    return _without(point, LIMITS), limits, {name: point[name] for name in _WORK if name in point}
+
+
+def _without(point: Row, names: Container[str]) -> Row:
+    return {name: value for name, value in point.items() if name not in names}
 
 
 def burst_rows(point: Row, _top: int) -> list[Row]:

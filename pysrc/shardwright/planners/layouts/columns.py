@@ -63,7 +63,9 @@ class Columns:
         given.setdefault("recompute_layers", AUTO)
         arrays = {name: np.asarray(given.get(name, 1), np.int64) for name in _NAMES}
         (count,) = np.broadcast(*arrays.values()).shape or (1,)
-        return cls._made({n: _filled(a, count) if a.size == 1 else a for n, a in arrays.items()})
+        return cls._made(
+            {n: filled(a.item(), count) if a.size == 1 else a for n, a in arrays.items()}
+        )
 
     @classmethod
     def of_layout(cls, layout: Layout, **size: int) -> Self:
@@ -130,7 +132,7 @@ class Columns:
         flat = np.fromiter(itertools.chain.from_iterable(choices), np.int64)
         sizes = [len(choice) for choice in choices]
         if set(sizes) == {1}:
-            column = _filled(flat, len(which)) if len(flat) == 1 else flat[which]
+            column = filled(flat.item(), len(which)) if len(flat) == 1 else flat[which]
             return self.replace(**{name: column})
         rows, chosen = pairs(np.array(sizes), which)
         return self.take(rows).replace(**{name: flat[chosen]})
@@ -157,12 +159,17 @@ def _taken(column: Counts, rows: Any, count: int) -> Counts:
     """A column that still holds one value for all rows stays one number in memory."""
     if column.strides[0]:
         return column[rows]
-    return column[:count] if count <= len(column) else _filled(column, count)
+    return column[:count] if count <= len(column) else filled(column.item(0), count)
 
 
-def _filled(column: Counts, count: int) -> Counts:
-    """Its first value, `count` times. This takes a fifth of the time of `np.broadcast_to`."""
-    return np.ndarray(count, np.int64, column.flat[:1].tobytes(), strides=(0,))
+def filled(value: int, count: int) -> Counts:
+    """This takes a tenth of the time of `np.broadcast_to`."""
+    return _endless(value)[:count]
+
+
+@lru_cache(maxsize=1024)
+def _endless(value: int) -> Counts:
+    return np.ndarray(1 << 40, np.int64, np.int64(value).tobytes(), strides=(0,))
 
 
 def pairs(sizes: Counts, which: Counts) -> tuple[Counts, Counts]:

@@ -52,7 +52,7 @@ _DENSE_MODULES = _Relief(modules=("mlp",), kept=0.3, redone=0.5)
 _OFFLOADS = [_Relief(kept=kept, offloads=True) for kept in (0.75, 0.5, 0.25)]
 _ALL_AT_ONCE = _Relief(graphs=True, kept=_DEAR_MODULES.kept)
 _FEW_SETTINGS = 10_000
-"""With more, it pays to drop those that nothing could help first."""
+"""With more, and with experts, it pays to drop those that nothing could help first."""
 _REACH = 1.03
 
 
@@ -129,7 +129,7 @@ def _reliefs(job: Job, axes: Axes) -> Iterator[_Relief]:
 
 @dataclass(frozen=True)
 class _Field:
-    """Some settings of a job, with tables of just their rows."""
+    """Some settings of a job, with their tables."""
 
     job: Job
     settings: Columns
@@ -144,8 +144,10 @@ class _Field:
         job, settings = ranker.recipe.job, ranker.space.settings
         field = cls(job, settings, places, ranker.tables, effort.thread_count)
         if not paces.all():
-            field = field._take(np.flatnonzero(paces[places]))
-        return field.within_reach(_ALL_AT_ONCE, paces) if listed > _FEW_SETTINGS else field
+            field = field._take(np.flatnonzero(paces[places]))._compact()
+        if listed > _FEW_SETTINGS and job.chain.cuts("experts"):
+            return field.within_reach(_ALL_AT_ONCE, paces)._compact()
+        return field
 
     def usable(self, relief: _Relief) -> "_Field":
         """The settings that it is for. No leader decides that, so no pin can uncover a winner."""
@@ -190,10 +192,11 @@ class _Field:
         return self._take(self._guess(relief).promising(cutoff, self.threads, _REACH))
 
     def _take(self, kept: Any) -> "_Field":
-        tables = self.tables.with_settings(kept).without_unused_rows()
-        return replace(
-            self, settings=self.settings.take(kept), places=self.places[kept], tables=tables
-        )
+        tables = self.tables.with_settings(kept)
+        return _Field(self.job, self.settings.take(kept), self.places[kept], tables, self.threads)
+
+    def _compact(self) -> "_Field":
+        return replace(self, tables=self.tables.without_unused_rows())
 
     def _guess(self, relief: _Relief) -> PipelineJob:
         block = _blocks(compute := self.tables.compute.copy())

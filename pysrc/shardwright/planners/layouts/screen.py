@@ -17,11 +17,10 @@ from shardwright.job.job import Job
 from shardwright.kernels.arrays import Floats, distinct_rows
 from shardwright.kernels.pipeline import SCHEDULES
 from shardwright.models.model import Model
-from shardwright.models.tuned import TunedUnit
 from shardwright.planners.layouts.catalog import Catalog, Space
-from shardwright.planners.layouts.columns import Columns
+from shardwright.planners.layouts.columns import Columns, filled
 from shardwright.planners.layouts.priced_rows import PricedRows
-from shardwright.planners.layouts.tables import unit_layout, work_key
+from shardwright.planners.layouts.tables import is_tuned, unit_layout, work_key
 
 _MANY_SETTINGS = 8000
 """With fewer, it costs less to price them all."""
@@ -51,14 +50,15 @@ class Screen:
         self._least = reduce(np.minimum, self._floors.T)
 
     @staticmethod
-    def suits(job: Job, catalog: Catalog) -> bool:
-        """Not where sharding changes the kernels, as with adapters. Nor for automatic schedules,
-        which each wider search would build again."""
-        chain = job.chain
-        if not isinstance(chain, Model) or any(isinstance(u, TunedUnit) for u in chain.units):
-            return False
+    def may_suit(job: Job) -> bool:
+        """Not where sharding changes the kernels, as with adapters."""
+        return isinstance(job.chain, Model) and not is_tuned(job)
+
+    @classmethod
+    def suits(cls, job: Job, catalog: Catalog) -> bool:
+        """Not for automatic schedules, which each wider search would build again."""
         builds = (catalog.pipelines.schedule == SCHEDULES.index("auto")).any()
-        return bool(catalog.sizes.sum() > _MANY_SETTINGS and not builds)
+        return bool(cls.may_suit(job) and catalog.sizes.sum() > _MANY_SETTINGS and not builds)
 
     def space(self, pace_s: float | Floats) -> Space:
         """The settings that could meet the pace, and at least one."""
@@ -90,7 +90,7 @@ class Screen:
         job, b = self._job, self.catalog.batches.take(batches)
         kept = self._priced.floors if with_experts else self._priced.floors_without_experts
         if not with_experts:
-            b = b.replace(**dict.fromkeys(("ep", "expert_tp"), np.broadcast_to(1, len(b))))
+            b = b.replace(ep=filled(1, len(b)), expert_tp=filled(1, len(b)))
         allowed = self.catalog.cp_modes[batches]
         first, which = distinct_rows(*work_key(job, b))
         wanted = np.column_stack([np.bincount(which, column) > 0 for column in allowed.T])

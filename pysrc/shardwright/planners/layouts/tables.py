@@ -1,7 +1,6 @@
 """Fills the dense cost tables that the core searches."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -37,6 +36,7 @@ from shardwright.planners.layouts.columns import (
     NAMED_VALUES,
     NO_RECOMPUTE,
     Columns,
+    filled,
 )
 from shardwright.planners.layouts.gpu_orders import GpuOrders
 from shardwright.planners.layouts.placement import RankGrid
@@ -130,7 +130,7 @@ def _cost_tables(
     job: Job, s: Columns, priced: PricedRows | None, kind: int, *, mixed: bool
 ) -> _CostTables:
     """Of one kind of GPU. If it is `mixed` with others, the pipeline leaves its machines."""
-    account, extra_key = Account(job), list[Any]()
+    extra_key: list[Any] = []
     if job.recipe.uses_host:
         fits_host = host_bytes(job, s) <= job.room.host_limit_bytes(s.gpus)
         extra_key = [s.gpus, fits_host]
@@ -144,29 +144,29 @@ def _cost_tables(
     key = [*work_key(job, s), s.pp > 1, _sharded(job, s), must_add_apart(job, s.zero_stage, s.pp)]
     key += extra_key
     compute_rows, compute_of = distinct_rows(s.recompute, *key)
-    computed, plain_rows = s.take(compute_rows), np.empty(0, np.int64)
+    recompute, plain_rows = s.recompute[compute_rows], np.empty(0, np.int64)
     if ((s.recompute_layers > 0) | (s.recompute_layers == FEWEST)).any():
         # Each row of full recompute also needs its twin with none, which is often there already.
-        plain = np.where(computed.recompute == FULL_RECOMPUTE, NO_RECOMPUTE, computed.recompute)
-        modes, twice = np.append(computed.recompute, plain), np.tile(compute_rows, 2)
+        plain = np.where(recompute == FULL_RECOMPUTE, NO_RECOMPUTE, recompute)
+        modes, twice = np.append(recompute, plain), np.tile(compute_rows, 2)
         first, which = distinct_rows(modes, *(column[twice] for column in key))
         own, twins = which.reshape(2, -1)
         compute_rows, compute_of, plain_rows = twice[first], own[compute_of], np.arange(len(first))
-        plain_rows[own] = twins
-        computed = replace(s.take(compute_rows), recompute=modes[first])
+        plain_rows[own], recompute = twins, modes[first]
     state_key = [s.gpus, s.tp, s.pp, s.ep, s.expert_tp, s.zero_stage, s.shard_group]
     state_key += [s.micro_batches == 1, *_placement_key(job, s)]
     state_rows, state_of = distinct_rows(*state_key)
 
     def price_compute(rows: Any) -> tuple[Floats, Floats]:
-        table, steps = _compute_tables(account, computed.take(rows), mixed=mixed)
+        c = s.take(compute_rows[rows]).replace(recompute=recompute[rows])
+        table, steps = _compute_tables(Account(job), c, mixed=mixed)
         if job.recipe.uses_host:
             # What does not fit on the host has no room on the GPU either.
             steps[:, COMPUTE_STEP_FIELDS.index("memory_limit")] *= fits_host[compute_rows[rows]]
         return table, steps
 
     def price_state(rows: Any) -> tuple[Floats, Floats]:
-        return _state_tables(account, s.take(state_rows[rows]), mixed=mixed)
+        return _state_tables(Account(job), s.take(state_rows[rows]), mixed=mixed)
 
     state: Sequence[Floats]
     compute: Sequence[Floats]
@@ -174,7 +174,7 @@ def _cost_tables(
         state, compute = price_state(slice(None)), price_compute(slice(None))
     else:
         state = priced.state.take(_names(kind, state_key, state_rows), price_state)
-        names = [computed.recompute, *_names(kind, key, compute_rows)]
+        names = [recompute, *_names(kind, key, compute_rows)]
         compute = priced.compute.take(names, price_compute)
     return _CostTables(
         compute=compute[0],
@@ -248,11 +248,15 @@ def unit_layout(job: Job, c: Columns, *, mixed: bool = False) -> UnitLayout:
     )
 
 
+def is_tuned(job: Job) -> bool:
+    return isinstance(job.chain, Model) and any(isinstance(u, TunedUnit) for u in job.chain.units)
+
+
 def _sharded(job: Job, c: Columns) -> Counts:
     """0 throughout if no unit's work depends on it, so that more layouts share a row."""
-    chain = job.chain
-    matters = isinstance(chain, Model) and any(isinstance(u, TunedUnit) for u in chain.units)
-    return (matters & (c.zero_stage > 0) & (c.data_group > 1)).astype(np.int64)
+    if not is_tuned(job):
+        return filled(0, len(c))
+    return ((c.zero_stage > 0) & (c.data_group > 1)).astype(np.int64)
 
 
 def _placement_key(job: Job, c: Columns) -> list[Any]:
