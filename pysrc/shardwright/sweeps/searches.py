@@ -7,6 +7,7 @@ from typing import TypeAlias
 
 from shardwright.errors import InputError
 from shardwright.files.frames import Fields
+from shardwright.job.edits import with_edits
 from shardwright.job.job import Job
 from shardwright.job.settings import Recipe
 from shardwright.planners.burst import plan_burst
@@ -18,7 +19,6 @@ from shardwright.planners.layouts.recipes import Recipes, recipes_of
 from shardwright.planners.layouts.search import search_recipes
 from shardwright.planners.layouts.space import Axes
 from shardwright.planners.sharding import plan_sharding
-from shardwright.sweeps.subjects import with_edits
 
 Search: TypeAlias = Callable[[Row, int], list[Row]]
 """The best rows of one point, up to a number."""
