@@ -147,7 +147,7 @@ class Ranker:
     def widening(self, pace_s: float) -> Iterator[tuple["Ranker", float]]:
         """Ever wider ones, each with the pace that it covers, up to this one."""
         yield self, min(self.covered_s, pace_s)
-        for step_s in self.screen.steps() if self.screen and self.covered_s < pace_s else ():
+        for step_s in self.screen.steps(pace_s) if self.screen and self.covered_s < pace_s else ():
             if step_s >= pace_s:
                 yield self.within(pace_s), pace_s
                 return
@@ -176,9 +176,10 @@ class Ranker:
         scope: Scope = _FIRST_SPLITS,
         *,
         least_memory: bool = False,
+        most_bytes: float = np.inf,
     ) -> Ranking:
         identity = self.space.identity.astype(np.int32)
-        return self.tables.search(
+        return self.tables.under(most_bytes).search(
             weight=_weights(self.axes, self.space.settings),
             identity=identity,
             family=np.zeros_like(identity),
