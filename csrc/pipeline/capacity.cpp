@@ -251,8 +251,9 @@ double Capacity::count_splits() const {
 }
 
 [[gnu::always_inline]] inline Bytes Capacity::room_beside(const Rank& rank, const Load* loads,
- Bytes memory) const {
-    const Load &block = loads[tables_.units], &embedding = loads[embedding_unit], &head = loads[head_unit];
+                                                          Bytes memory) const {
+    const Load &block = loads[tables_.units], &embedding = loads[embedding_unit],
+               &head = loads[head_unit];
     Bytes working =
         shape_.virtual_stages == 1 || chunks() - 2 <= tables_.layers() ? block.working : 0;
     if (rank.has_embedding) {
@@ -300,7 +301,8 @@ bool Capacity::holds(Seconds time, bool must_fit, Bytes memory) const {
         Seconds send_on = 0;
         if (in_order_ && index + 1 < ranks)
             send_on = setting_.share_domain(index, index + 1) ? near_send_ : far_send_;
-        Seconds outside = std::ssize(rank.chunks) * ways * step.handoff;  // each micro-batch's layers
+        Seconds outside =
+            std::ssize(rank.chunks) * ways * step.handoff;  // each micro-batch's layers
         if (rank.has_embedding) outside += loads[embedding_unit].pass;
         if (rank.has_head) outside += loads[head_unit].pass;
         Seconds room = budget - journey;
@@ -321,7 +323,8 @@ bool Capacity::holds(Seconds time, bool must_fit, Bytes memory) const {
         std::optional<Tradeoff> tradeoff;
         if constexpr (recomputes_some) {
             const Bytes freed = most_freed_ * std::ssize(rank.chunks) * most_recomputed_;
-            tradeoff.emplace(least, m, in_flight, std::max(setting_.recomputed, 0), freed, room, bytes);
+            tradeoff.emplace(least, m, in_flight, std::max(setting_.recomputed, 0), freed, room,
+                             bytes);
         }
         const auto most = [&](const Load& layer) {
             const Seconds each = m * layer.pass + late * layer.late;
@@ -331,8 +334,7 @@ bool Capacity::holds(Seconds time, bool must_fit, Bytes memory) const {
                            layer.state + in_flight * layer.saved);
         };
         if (by_kind) {
-            for (Index unit = first_kind; unit <= units; ++unit)
-                placed_[unit] += most(loads[unit]);
+            for (Index unit = first_kind; unit <= units; ++unit) placed_[unit] += most(loads[unit]);
             spare += std::max(room, 0.0);
             journey += least_layers(index) * least.lead;
         }

@@ -37,7 +37,9 @@ class Capacity {
     void recount(Index recomputed) { recount(recomputed, recomputed); }
 
     /// The same, but `may_hold` then answers for any number in this range.
-    void recount(Index fewest, Index most) { setting_.recomputed = fewest, most_recomputed_ = most; }
+    void recount(Index fewest, Index most) {
+        setting_.recomputed = fewest, most_recomputed_ = most;
+    }
 
     /// False only if every split is slower than `time`, or has a rank above `memory` or, with
     /// `must_fit`, above its own limit.
@@ -110,7 +112,7 @@ class Capacity {
     std::vector<Load> loads_;
     Seconds fixed_ = 0;  ///< in the step, outside every rank's passes
     Seconds near_send_ = 0, far_send_ = 0;
-    Seconds start_ = 0;  ///< the embedding's own gather and, if it drains, reduction
+    Seconds start_ = 0;     ///< the embedding's own gather and, if it drains, reduction
     Bytes most_freed_ = 0;  ///< by recomputing one block
     mutable std::vector<double> placed_;
 };

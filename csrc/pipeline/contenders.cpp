@@ -38,7 +38,8 @@ std::vector<Outcome> Contenders::evaluate(Index index, std::span<const Attempt> 
     const Pipeline& pipeline = job_.pipelines[index];
     const Index rung = rung_of(pipeline);
     std::vector<Index> hopeless;
-    auto found = evaluate_pipeline(job_, pipeline, attempts, book, poll, rung ? &hopeless : nullptr);
+    auto found =
+        evaluate_pipeline(job_, pipeline, attempts, book, poll, rung ? &hopeless : nullptr);
     auto& [settings, lost_at] = groups_[group_of_[index]];
     for (Index setting : hopeless) {
         // A number of recomputed blocks is for each chunk, so more chunks would free more.

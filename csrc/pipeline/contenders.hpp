@@ -13,8 +13,9 @@ namespace shardwright::pipeline {
 /// micro-batches form a group, which takes that test once.
 ///
 /// The interleaved pipelines of a group are a ladder. A further virtual stage adds hand-offs, sends
-/// and micro-batches in flight, and frees nothing that `Capacity` counts. So a setting that it rules
-/// out on one rung is not tried on those above. For that, a setting's cutoffs must never rise.
+/// and micro-batches in flight, and frees nothing that `Capacity` counts. So a setting that it
+/// rules out on one rung is not tried on those above. For that, a setting's cutoffs must never
+/// rise.
 class Contenders {
   public:
     Contenders(const Job& job,

@@ -274,7 +274,8 @@ class Evaluator {
 
 std::vector<Outcome> evaluate_pipeline(const Job& job, const Pipeline& pipeline,
                                        std::span<const Attempt> attempts, PriceBook& book,
-                                       const std::function<void()>& poll, std::vector<Index>* hopeless) {
+                                       const std::function<void()>& poll,
+                                       std::vector<Index>* hopeless) {
     if (attempts.empty()) return {};
     if (pipeline.kind == ScheduleKind::automatic)
         return evaluate_automatic(job, pipeline, attempts, book, poll);

@@ -228,7 +228,8 @@ Split balance(const Capacity& capacity, bool spare_memory, auto room_of) {
         } else if (own.has_embedding || own.has_head) {
             const Index end = own.has_head ? chunks - 1 : 0;
             const auto others = own.chunks.subspan(own.has_embedding, count - 1);
-            const Bin bin = bin_of(rank, own.has_embedding, own.has_head, capacity.least_layers(end));
+            const Bin bin =
+                bin_of(rank, own.has_embedding, own.has_head, capacity.least_layers(end));
             split[end] = share_of_end(share, bin, own.has_head, count - 1,
                                       capacity.least_layers(others.front()));
             deal(share - split[end], others, split);

@@ -161,8 +161,8 @@ class Search {
         }
     }
 
-    std::optional<Outcome> deepen(const auto& variant, Depth depth, Seconds cutoff,
-                                  PriceBook& book, const std::function<void()>& poll) const {
+    std::optional<Outcome> deepen(const auto& variant, Depth depth, Seconds cutoff, PriceBook& book,
+                                  const std::function<void()>& poll) const {
         const Index pipeline = variant.pipeline;
         const Attempt attempt{.setting = variant.setting,
                               .depth = depth,

@@ -54,7 +54,8 @@ void Tables::set_layers(std::span<const Index> unit_of_each) {
     runs.clear();
     longest_run = {};
     for (Index layer = 0; layer < std::min(layers(), max_layers); ++layer) {
-        if (layer == 0 || layer_unit[layer] != layer_unit[layer - 1]) runs.push_back({layer, layer});
+        if (layer == 0 || layer_unit[layer] != layer_unit[layer - 1])
+            runs.push_back({layer, layer});
         ++runs.back().end;
         if (runs.back().layers() > longest_run.layers()) longest_run = runs.back();
     }

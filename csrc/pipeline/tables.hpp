@@ -135,9 +135,9 @@ void check(const Tables& tables);
 struct Setting {
     const Tables* tables = nullptr;
     Index index = 0;
-    std::span<const Index> rank_kinds = {};  ///< empty if every rank is of kind 0
-    Index recomputed = max_layers;      ///< of each chunk's blocks
-    Bytes headroom = 0;                 ///< allowed on top of every rank's limit
+    std::span<const Index> rank_kinds = {};      ///< empty if every rank is of kind 0
+    Index recomputed = max_layers;               ///< of each chunk's blocks
+    Bytes headroom = 0;                          ///< allowed on top of every rank's limit
     Index together = on(0).stages_per_domain();  ///< as on the first rank
 
     Costs on(Index rank) const {

@@ -149,7 +149,8 @@ Witness Witness::fullest_moment(Stages& stages, const Outline& outline, Index ra
     for (Index chunk = 0; chunk < outline.chunks(); ++chunk) {
         moment.next_chunk();
         if (outline.rank_of(chunk) != rank) continue;
-        moment.add_standing(in_passes ? offsetof(Standing, resident) : offsetof(Standing, updating));
+        moment.add_standing(in_passes ? offsetof(Standing, resident)
+                                      : offsetof(Standing, updating));
         const Bytes buffers = stages.class_of(chunk)->standing().block_buffers;
         if (!has_buffers && buffers == stages.rank(rank).block_buffers) {
             moment.add_standing(offsetof(Standing, block_buffers));
