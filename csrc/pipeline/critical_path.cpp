@@ -75,10 +75,19 @@ class Tracer {
         std::vector<Index> ends;    ///< [lap, entry]
     };
 
+    /// The buffer is kept from one trace to the next.
+    static std::vector<Leg>& spare_legs() {
+        thread_local std::vector<Leg> legs;
+        return legs;
+    }
+
+    void make_room(std::size_t legs) {
+        if (legs_.size() < count_ + legs) legs_.resize(count_ + legs);
+    }
+
     void run_passes(Index first, Index end) {
         // A pass adds at most three legs.
-        if (const std::size_t most = count_ + 3 * (end - first); legs_.size() < most)
-            legs_.resize(most);
+        make_room(3 * (end - first));
         Leg* const legs = legs_.data();
         Index count = count_;
         const auto after = [&](Event from, Seconds delay, Index slot) {
@@ -111,7 +120,8 @@ class Tracer {
         const Index size = Index(state.size()), marks = count_, mark = ~Index(loops_.size());
         auto& [laps, starts, ends] = loops_.emplace_back();
         std::vector<Seconds> times;
-        legs_.resize(count_ += size);
+        make_room(size);
+        count_ += size;
         for (Index i = 0; i < size; ++i) {
             times.push_back(state[i].before->time), starts.push_back(state[i].before->leg);
             legs_[marks + i] = {i, mark};
@@ -161,7 +171,7 @@ class Tracer {
     std::vector<Event> mailboxes_;
     std::vector<Seconds> sends_;
     std::vector<const Streams<Delay>*> passes_;
-    std::vector<Leg> legs_;
+    std::vector<Leg>& legs_ = spare_legs();
     Index count_ = 0;  ///< of the legs in use
     std::vector<TracedLoop> loops_;
     Tally tally_;

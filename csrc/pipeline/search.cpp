@@ -5,6 +5,7 @@
 #include <optional>
 #include <queue>
 #include <tuple>
+#include <unordered_map>
 
 #include "common/errors.hpp"
 #include "common/parallel.hpp"
@@ -291,6 +292,42 @@ class Search {
         return std::ranges::unique(identities).begin() - identities.begin();
     }
 
+    /// Once one variant of a layout is timed and fits, the others are timed only if they may rank.
+    std::vector<Outcome> time_each_layout(Index index, std::vector<Attempt> attempts,
+                                          PriceBook& book, const std::function<void()>& poll) {
+        enum class Status : char { untried, in_turn, timed };
+        std::unordered_map<Index, Status> statuses;
+        const auto status = [&](const auto& variant) -> Status& {
+            return statuses[query_.identity[variant.setting]];
+        };
+        std::vector<Outcome> found;
+        std::vector<Attempt> turn, later, rivals;
+        for (; !attempts.empty(); attempts.swap(later), later.clear(), turn.clear()) {
+            for (Attempt& attempt : attempts) {
+                Status& own = status(attempt);
+                (own == Status::timed     ? rivals
+                 : own == Status::in_turn ? later
+                                          : turn)
+                    .push_back(attempt);
+                if (own == Status::untried) own = Status::in_turn;
+            }
+            for (const Attempt& attempt : turn) status(attempt) = Status::untried;
+            for (Outcome& outcome : contenders_.evaluate(index, turn, book, poll)) {
+                if (outcome.fits()) status(outcome) = Status::timed;
+                found.push_back(std::move(outcome));
+            }
+        }
+        const Pipeline& pipeline = job_.pipelines[index];
+        const Spread spread(job_, pipeline, query_.reach);
+        std::erase_if(rivals, [&](const Attempt& rival) {
+            return totals_.time_bound(rival.setting, spread) > rival.variant_cutoff;
+        });
+        for (Attempt& rival : rivals) rival.time_cutoff = rival.variant_cutoff;
+        std::ranges::move(evaluate_pipeline(job_, pipeline, rivals, book, poll),
+                          std::back_inserter(found));
+        return found;
+    }
+
     void run_wave(std::vector<Index>& wave, Depth depth, Interrupt& interrupt) {
         // The longest go first, so that no thread is left alone with one at the end.
         std::ranges::sort(wave, std::greater{}, [&](Index index) {
@@ -302,8 +339,10 @@ class Search {
         std::vector<std::vector<Hope>> hopes(wave.size());
         std::atomic<std::int64_t> simulated = 0;
         const auto run = [&](std::size_t i, PriceBook& book, const auto& poll) {
-            const auto attempts = attempts_on(wave[i], depth);
-            found[i] = contenders_.evaluate(wave[i], attempts, book, poll);
+            auto attempts = attempts_on(wave[i], depth);
+            found[i] = query_.exhaustive && !query_.least_memory
+                           ? time_each_layout(wave[i], std::move(attempts), book, poll)
+                           : contenders_.evaluate(wave[i], attempts, book, poll);
             if (found[i].empty()) return;
             simulated += count_layouts_that_fit(found[i]);
             for (Outcome& outcome : found[i]) {

@@ -25,7 +25,7 @@ struct Query {
     Index families;
     /// Rank by peak memory instead, whether a layout fits or not.
     bool least_memory;
-    /// Time every layout that fits. Only its variants with fewer recomputed blocks are pruned.
+    /// Time every layout that fits. Only its further variants are pruned.
     bool exhaustive;
     /// Layouts that score above this are of no interest.
     double cutoff;

@@ -129,6 +129,7 @@ PIPELINE_FIELDS = (
     *("schedule", "ranks", "virtual_stages", "micro_batches"),
     *("first_setting", "end_setting", "blocking_sends", "split", "rank_kinds"),
 )
+_RANGES = slice(PIPELINE_FIELDS.index("first_setting"), PIPELINE_FIELDS.index("end_setting") + 1)
 SCHEDULES = (
     *("gpipe", "1f1b", "interleaved", "looped_bfs"),
     *("zb1p", "interleaved_zb", "zbv", "dualpipev", "auto", "custom"),
@@ -275,8 +276,7 @@ class PipelineJob:
         return Ranking(_outcomes(*best), simulated, untried_bound)
 
     def count_layouts(self) -> int:
-        first = PIPELINE_FIELDS.index("first_setting")
-        return int(np.diff(self.pipelines[:, first : first + 2]).sum())
+        return int(np.diff(self.pipelines[:, _RANGES]).sum())
 
     def promising(self, cutoff: Floats, threads: int, reach: float = np.inf) -> Indices:
         """The settings whose bounds allow a layout that fits and takes at most their `cutoff`.
@@ -297,16 +297,16 @@ class PipelineJob:
 
     def with_settings(self, settings: Counts) -> Self:
         """The same job with just these settings, which must ascend."""
-        pipelines = self.pipelines.copy()
-        ends = [PIPELINE_FIELDS.index(name) for name in ("first_setting", "end_setting")]
-        pipelines[:, ends] = ranges = np.searchsorted(settings, pipelines[:, ends])
-        used = ranges[:, 0] < ranges[:, 1]
-        recomputed = self.recomputed[settings] if len(self.recomputed) else self.recomputed
-        rows = self.rows[settings]
-        return replace(self, pipelines=pipelines[used], rows=rows, recomputed=recomputed)
+        ranges = settings.searchsorted(self.pipelines[:, _RANGES])
+        used = np.flatnonzero(ranges[:, 0] < ranges[:, 1])
+        pipelines = self.pipelines.take(used, 0)
+        pipelines[:, _RANGES] = ranges.take(used, 0)
+        recomputed = self.recomputed.take(settings) if len(self.recomputed) else self.recomputed
+        rows = self.rows.take(settings, 0)
+        return replace(self, pipelines=pipelines, rows=rows, recomputed=recomputed)
 
     def without_unused_rows(self) -> Self:
-        """The same job, with only the compute rows that its settings read."""
+        """The same job, with a copy of only the compute rows that its settings read."""
         rows, twins = self.rows.copy(), self.plain_rows
         used = np.zeros(len(self.compute), np.bool_)
         used[rows[..., 0]] = True
@@ -315,7 +315,7 @@ class PipelineJob:
         places = np.cumsum(used, dtype=np.int32) - 1
         rows[..., 0] = places[rows[..., 0]]
         twins = places[twins[used]] if len(twins) else twins
-        compute, steps = self.compute[used], self.compute_steps[used]
+        compute, steps = self.compute.compress(used, 0), self.compute_steps.compress(used, 0)
         return replace(self, rows=rows, plain_rows=twins, compute=compute, compute_steps=steps)
 
     def under(self, most_bytes: float) -> Self:

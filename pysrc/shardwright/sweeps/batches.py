@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 # A batch should take a second or two at most, and far longer than its journey to a worker.
 _SEARCHES_AT_ONCE = 8
-_NEIGHBOURS_AT_ONCE = 100
+_NEIGHBOURS_AT_ONCE = 200
 _LAYOUTS_AT_ONCE = 1 << 14
 _WORKLOADS_AT_ONCE = 64
 _FEWEST_BATCHES = 64

@@ -98,7 +98,9 @@ class Columns:
     def take(self, rows: Any) -> Self:
         if isinstance(rows, np.ndarray) and rows.dtype == np.bool_:
             rows = np.flatnonzero(rows)  # once, not for each column
-        count = len(range(len(self))[rows] if isinstance(rows, slice) else rows)
+        if isinstance(rows, slice):
+            return self._made({name: column[rows] for name, column in vars(self).items()})
+        count = len(rows)
         return self._made({name: _taken(c, rows, count) for name, c in vars(self).items()})
 
     def replace(self, **columns: Counts) -> Self:
@@ -158,7 +160,7 @@ def implied_recompute(recompute: Any, layers: Any) -> Any:
 def _taken(column: Counts, rows: Any, count: int) -> Counts:
     """A column that still holds one value for all rows stays one number in memory."""
     if column.strides[0]:
-        return column[rows]
+        return column.take(rows)
     return column[:count] if count <= len(column) else filled(column.item(0), count)
 
 

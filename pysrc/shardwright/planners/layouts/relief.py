@@ -14,7 +14,7 @@ import numpy as np
 from shardwright.errors import NoValidLayoutError
 from shardwright.hardware.host import Host
 from shardwright.job.job import Job
-from shardwright.kernels.arrays import Floats, Indices
+from shardwright.kernels.arrays import Counts, Floats, Indices
 from shardwright.kernels.pipeline import COMPUTE_FIELDS, STATE_FIELDS, PipelineJob
 from shardwright.planners.layouts.catalog import IDENTITY
 from shardwright.planners.layouts.columns import NO_RECOMPUTE, Columns
@@ -54,6 +54,7 @@ _ALL_AT_ONCE = _Relief(graphs=True, kept=_DEAR_MODULES.kept)
 _FEW_SETTINGS = 10_000
 """With more, and with experts, it pays to drop those that nothing could help first."""
 _REACH = 1.03
+_OF_THE_HOST = ("host_forward", "host_backward")
 
 
 def with_relief(
@@ -76,8 +77,9 @@ def with_relief(
             own = own.with_free_state() if has_variants and relief == _GRAPHS else own
             if not own.gaining(relief, paces) or not (switches := _switches(recipe, relief)):
                 continue
-            if settings := own.within_reach(relief, paces).settings:
-                found += _ranking(recipe, switches, settings, ranked, found, axes, effort)
+            if settings := own.within_reach(relief, paces).settings():
+                part, near_s = Part(settings, ranked.considered), near_pace_s(found)
+                found += _ranking(recipe, switches, part, near_s, axes, effort)
     if len(found) == len(rankings):
         return rankings
     found += _with_fewer_modules(*_leader(found), axes, effort)
@@ -132,36 +134,46 @@ class _Field:
     """Some settings of a job, with their tables."""
 
     job: Job
-    settings: Columns
+    listed: Columns
+    kept: Counts
+    """Its own, among those."""
     places: Indices
     tables: PipelineJob
     threads: int
+    link_bytes_per_s: Any
 
     @classmethod
     def of(
         cls, ranker: Ranker, places: Indices, paces: Floats, listed: int, effort: Effort
     ) -> "_Field":
-        job, settings = ranker.recipe.job, ranker.space.settings
-        field = cls(job, settings, places, ranker.tables, effort.thread_count)
+        job, s = ranker.recipe.job, ranker.space.settings
+        link = Host.of(job.hardware, s.gpus.min()).link_bytes_per_s
+        field = cls(job, s, np.arange(len(s)), places, ranker.tables, effort.thread_count, link)
         if not paces.all():
             field = field._take(np.flatnonzero(paces[places]))._compact()
         if listed > _FEW_SETTINGS and job.chain.cuts("experts"):
             return field.within_reach(_ALL_AT_ONCE, paces)._compact()
         return field
 
+    def settings(self) -> Columns:
+        return self.listed.take(self.kept)
+
     def usable(self, relief: _Relief) -> "_Field":
         """The settings that it is for. No leader decides that, so no pin can uncover a winner."""
-        s, block = self.settings, _blocks(self.tables.compute)
-        rows, usable = self.tables.rows[:, 0, 0], np.ones(len(s), np.bool_)
+        s, rows = self.listed, self.tables.rows[:, 0, 0]
+        forward, activations = _of_blocks(self.tables, "forward", "activations")
+        usable = np.ones(len(self.kept), np.bool_)
         if relief.graphs and not self.job.chain.cuts("experts"):
-            backward = block["input_gradient"] + block["weight_gradient"]
-            waits = (block["host_forward"] > block["forward"]) | (block["host_backward"] > backward)
+            backward = sum(_of_blocks(self.tables, "input_gradient", "weight_gradient"))
+            host_forward, host_backward = _of_blocks(self.tables, *_OF_THE_HOST)
+            waits = (host_forward > forward) | (host_backward > backward)
             usable &= np.asarray(waits.any(axis=1))[rows]
         if relief.kept < 1:
-            usable &= s.recompute == NO_RECOMPUTE
-        if relief.offloads and len(s):
-            copy_s = (1 - relief.kept) * block["activations"] / self._link_bytes_per_s
-            usable &= (s.pp == 1) & np.asarray((copy_s <= block["forward"]).all(axis=1))[rows]
+            usable &= s.recompute[self.kept] == NO_RECOMPUTE
+        if relief.offloads:
+            copy_s = (1 - relief.kept) * activations / self.link_bytes_per_s
+            is_hidden = np.asarray((copy_s <= forward).all(axis=1))
+            usable &= (s.pp[self.kept] == 1) & is_hidden[rows]
         return self._take(np.flatnonzero(usable))
 
     def with_free_state(self) -> "_Field":
@@ -174,7 +186,7 @@ class _Field:
         if not len(self.tables.pipelines):
             return []
         found = self._guess(relief).search(
-            weight=1 / (paces[self.places] * self.settings.global_batch),
+            weight=1 / self._steps_s(paces),
             cutoff=1 - ROUNDING,
             identity=self.places,
             family=self.places,
@@ -188,39 +200,37 @@ class _Field:
         return list(self.places[found.best.setting].tolist())
 
     def within_reach(self, relief: _Relief, paces: Floats) -> "_Field":
-        cutoff = paces[self.places] * self.settings.global_batch
-        return self._take(self._guess(relief).promising(cutoff, self.threads, _REACH))
+        return self._take(self._guess(relief).promising(self._steps_s(paces), self.threads, _REACH))
 
-    def _take(self, kept: Any) -> "_Field":
-        tables = self.tables.with_settings(kept)
-        return _Field(self.job, self.settings.take(kept), self.places[kept], tables, self.threads)
+    def _steps_s(self, paces: Floats) -> Floats:
+        return np.asarray(paces[self.places] * self.listed.global_batch[self.kept])
+
+    def _take(self, own: Any) -> "_Field":
+        tables = self.tables.with_settings(own)
+        return replace(self, kept=self.kept[own], places=self.places[own], tables=tables)
 
     def _compact(self) -> "_Field":
         return replace(self, tables=self.tables.without_unused_rows())
 
     def _guess(self, relief: _Relief) -> PipelineJob:
-        block = _blocks(compute := self.tables.compute.copy())
+        tables = self.tables.without_unused_rows()
+        names = ("forward", "input_gradient", "activations", "offload")
+        forward, backward, activations, offload = _of_blocks(tables, *names)
         if relief.graphs:
-            compute[
-                ..., [COMPUTE_FIELDS.index(f"host_{way}") for way in ("forward", "backward")]
-            ] = 0
-            block["forward"] -= np.minimum(graphed_waits_s(self.job), block["forward"] / 2)
+            tables.compute[..., [COMPUTE_FIELDS.index(name) for name in _OF_THE_HOST]] = 0
+            forward -= np.minimum(graphed_waits_s(self.job), forward / 2)
         if relief.kept < 1:
-            freed = np.floor((1 - relief.kept) * block["activations"])
-            block["activations"] -= freed
-            block["input_gradient"] += relief.redone * block["forward"]
+            freed = np.floor((1 - relief.kept) * activations)
+            activations -= freed
+            backward += relief.redone * forward
             if relief.offloads:
-                block["offload"] += freed / self._link_bytes_per_s
-        return replace(self.tables, compute=compute)
-
-    @property
-    def _link_bytes_per_s(self) -> Any:
-        return Host.of(self.job.hardware, self.settings.gpus.min()).link_bytes_per_s
+                offload += freed / self.link_bytes_per_s
+        return tables
 
 
-def _blocks(compute: Floats) -> dict[str, Floats]:
+def _of_blocks(tables: PipelineJob, *names: str) -> list[Floats]:
     """Each field as a view, [row, kind of block]."""
-    return {name: compute[:, 2:, place] for place, name in enumerate(COMPUTE_FIELDS)}
+    return [tables.compute[:, 2:, COMPUTE_FIELDS.index(name)] for name in names]
 
 
 def graph_scopes(job: Job) -> tuple[str, ...]:
@@ -255,13 +265,12 @@ def _with_fewer_modules(recipe: RecipeJob, ranked: Ranked, axes: Axes, effort: E
     own = Columns.of_layout(leader.layout, global_batch=leader.global_batch)
     s = ranked.rankers[0].space.settings
     same = s.take(np.logical_and.reduce([getattr(s, n) == getattr(own, n) for n in IDENTITY]))
+    part = Part(same, ranked.considered)
     for module in filter(modules.__contains__, _DEAR_MODULES.modules):
         if not (fewer := modules - {module}):
             break
         switches = {"recompute_modules": " ".join(fewer)}
-        for each in _ranking(
-            recipe, switches, same, ranked, [(recipe, ranked), *found], axes, effort
-        ):
+        for each in _ranking(recipe, switches, part, leader.pace_s, axes, effort):
             if each[1].candidates and each[1].candidates[0].pace_s <= leader.pace_s:
                 leader, modules = each[1].candidates[0], fewer
                 found.append(each)
@@ -271,16 +280,14 @@ def _with_fewer_modules(recipe: RecipeJob, ranked: Ranked, axes: Axes, effort: E
 def _ranking(
     recipe: RecipeJob,
     switches: Mapping[str, Any],
-    settings: Columns,
-    whole: Ranked,
-    rivals: Rankings,
+    part: Part,
+    rival_s: float,
     axes: Axes,
     effort: Effort,
 ) -> Rankings:
     with suppress(NoValidLayoutError):
         changed = recipe.with_switches(switches)
-        part = Part(settings, whole.considered)
-        return [(changed, rank(changed, axes, effort, part, near_pace_s(rivals)))]
+        return [(changed, rank(changed, axes, effort, part, rival_s))]
     return []
 
 
