@@ -9,6 +9,8 @@ import pytest
 from shardwright import Job, NothingFitsError, load_model, plan, simulate
 from shardwright.kernels.arrays import distinct_rows
 from shardwright.planners.layouts.many import price_columns
+from shardwright.planners.layouts.ranking import Ranker
+from shardwright.planners.layouts.recipes import recipes_of
 from shardwright.planners.layouts.space import (
     Axes,
     list_expert_variants,
@@ -78,6 +80,36 @@ def test_the_search_finds_what_pricing_every_layout_finds(seed):
     assert all(p.step_time_s <= s for p, s in zip(found.plans, fitting, strict=False))
     exhaustive = plan(model, top=12, exhaustive=True, headroom=0, **axes, **options)
     assert exhaustive.plans == found.plans
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_an_exhaustive_search_times_each_layout_that_fits_in_some_context_mode(seed):
+    model, axes, options = random_job(seed)
+    axes |= {"cp": [1, 2, 4], "gpus": 16, "global_batch": 32, "recompute": ["none", "full"]}
+    options |= {"framework": "megatron", "memory_gib": max(options["memory_gib"], 16)}
+    every, few = (
+        plan(model, top=top, exhaustive=True, threads=threads, **axes, **options)
+        for top, threads in ((1_000_000, 1), (5, 2))
+    )
+    assert any(p.layout.cp > 1 for p in every.plans)
+    plain = [p for p in every.plans if not p.chosen_recipe]
+    assert few.layouts_simulated == every.layouts_simulated >= len(plain) > 5
+    assert few.plans == every.plans[:5] == plan(model, top=5, **axes, **options).plans
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_what_fewer_virtual_stages_rule_out_the_bounds_would_rule_out_anyway(seed):
+    model, axes, options = random_job(seed)
+    gpu, options["framework"] = options.pop("gpu"), "megatron"
+    recipe = recipes_of(Job.of(model, gpu=gpu, **options)).jobs[0]
+    axes = Axes(**axes | {"pp": [2, 4], "gpus": 8, "global_batch": 32})
+    tables = Ranker(recipe, axes, recipe.catalog(axes).whole).tables
+    alone = [replace(tables, pipelines=row[None]) for row in tables.pipelines]
+    assert len(alone) > len(np.unique(tables.pipelines[:, [1, 3]], axis=0))
+    for seconds in np.geomspace(0.05, 500, 60):
+        cutoff = np.full(len(tables.rows), seconds)
+        each = np.concatenate([own.promising(cutoff, 1) for own in alone])
+        assert tables.promising(cutoff, 1).tolist() == np.unique(each).tolist()
 
 
 @pytest.mark.parametrize(("pp", "virtual_stages"), [(1, 1), (2, 1), (5, 1), (2, 2), (4, 3), (5, 6)])

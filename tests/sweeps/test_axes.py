@@ -27,6 +27,7 @@ from shardwright import (
 from shardwright.hardware.code_digest import code_digest
 from shardwright.job.settings import SETTINGS
 from shardwright.planners.layouts.given_rows import NAMES
+from shardwright.planners.layouts.outlook import Outlook
 from shardwright.sweeps.planners import planner_named
 from shardwright.sweeps.searches import LayoutSearches
 
@@ -78,6 +79,20 @@ def test_searches_that_share_lists_keep_their_own_figures():
     for figures in ({}, {"nvlink_gb_per_s": 16, "hbm_gb_per_s": 500}, {"bf16_tflops": 50}):
         [row] = searches(point | figures, 1)
         assert row["step_time_s"] == plan(**JOB | {"gpu": H100.replace(**figures)}).best.step_time_s
+
+
+def test_searches_that_are_priced_ahead_find_what_each_finds_alone(monkeypatch):
+    job = {"model": load_model("llama-3.1-8b"), "gpu": H100, "seq_len": 4096, "memory_gib": 60}
+    points = [
+        job | {"gpus": gpus, "global_batch": batch} for gpus in (4, 8, 12, 16) for batch in (24, 48)
+    ]
+    priced, price = [], Outlook.price
+    monkeypatch.setattr(Outlook, "price", lambda *both: priced.append(price(*both)))
+    searches = LayoutSearches(points)
+    for point in points:
+        [row], best = searches(point, 1), plan(**point, top=1).best
+        assert (row["step_time_s"], row["tp"]) == (best.step_time_s, best.layout.tp)
+    assert len(priced) == 1
 
 
 def test_an_edit_that_cannot_be_made_spoils_only_its_row():

@@ -157,7 +157,7 @@ def implied_recompute(recompute: Any, layers: Any) -> Any:
     return np.where(follows, np.where(layers > 0, FULL_RECOMPUTE, NO_RECOMPUTE), recompute)
 
 
-def _taken(column: Counts, rows: Any, count: int) -> Counts:
+def _taken(column: Counts, rows: Counts, count: int) -> Counts:
     """A column that still holds one value for all rows stays one number in memory."""
     if column.strides[0]:
         return column.take(rows)

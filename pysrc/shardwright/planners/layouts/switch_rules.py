@@ -4,6 +4,7 @@ None depends on the batch. Those of one framework alone are in `launch_rules`.
 """
 
 from collections.abc import Iterator
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -105,7 +106,7 @@ def _dispatcher_rules(job: Job, c: Columns) -> Iterator[Rule]:
     in_nodes = (ranks <= min(gpu.domain_size, _DEEPEP_NODE)) | (gpu.domain_size == _DEEPEP_NODE)
     yield needs(
         c,
-        np.isin(ranks, _DEEPEP_GROUPS) & in_nodes,
+        reduce(np.logical_or, (ranks == size for size in _DEEPEP_GROUPS)) & in_nodes,
         "with DeepEP, ep × expert_tp must be 2, 4 or 8 or, on nodes of 8 GPUs, one of "
         + ", ".join(map(str, _DEEPEP_GROUPS[3:])),
         "Change ep or the dispatcher",
