@@ -1,8 +1,8 @@
 #include "bindings/bindings.hpp"
-#include "pipeline/automatic.hpp"
-#include "pipeline/lowering.hpp"
-#include "pipeline/memory.hpp"
-#include "pipeline/search.hpp"
+#include "pipeline/automatic/automatic.hpp"
+#include "pipeline/search/search.hpp"
+#include "pipeline/step/lowering.hpp"
+#include "pipeline/step/memory.hpp"
 
 namespace shardwright::pipeline {
 namespace {

@@ -252,7 +252,7 @@ class PipelineJob:
         reach: float = np.inf,
         needed: int | None = None,
     ) -> Ranking:
-        """csrc/pipeline/search.hpp explains the arguments."""
+        """csrc/pipeline/search/search.hpp explains the arguments."""
         tally = current_tally.get()
         report = tally.open(self.count_layouts()) if tally else None
         best, simulated, untried_bound = self._bound().search(
