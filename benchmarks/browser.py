@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 from .process import COMMAND
 
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser"))), None)
+SETTLED = "main[data-state=ready] #views[data-state=ready]"
+"""Selects the page once it has every answer."""
 
 
 class Server(NamedTuple):

@@ -7,11 +7,10 @@ from typing import Any
 
 import psutil
 
-from .browser import CHROMIUM, Server, chromium, serving
+from .browser import CHROMIUM, SETTLED, Server, chromium, serving
 from .process import as_installed
 
 JOB = "mode=plan&model=llama-3.1-70b&gpu=h100&gpus=128&global_batch=256&seq_len=8192"
-SETTLED = "main[data-state=ready] #views[data-state=ready]"
 
 # From the change to the frame after the one with the ranking, notes, breakdown and both charts.
 CHANGE = """(fields) => new Promise((resolve) => {

@@ -1,6 +1,7 @@
-"""Redraws docs/pictures/. Run it after a change to the constants or to the pictures."""
+"""Redraws docs/pictures/. Run it after a change to the constants, the pictures or the explorer."""
 
 import io
+import sys
 from pathlib import Path
 
 from matplotlib.figure import Figure
@@ -35,11 +36,27 @@ def figures() -> dict[str, Figure]:
     }
 
 
-def save_small(figure: Figure, path: Path) -> None:
-    """A palette keeps the files small."""
+def as_png(figure: Figure) -> bytes:
     file = io.BytesIO()
     figure.savefig(file, format="png", dpi=DPI)
-    image = Image.open(file).convert("RGB")
+    return file.getvalue()
+
+
+def explorer() -> bytes:
+    """The page as it opens."""
+    sys.path.append(str(FOLDER.parents[1]))
+    from benchmarks.browser import SETTLED, chromium, serving
+
+    with serving() as server, chromium() as browser:
+        page = browser.new_page(viewport={"width": 1360, "height": 900})
+        page.goto(server.address)
+        page.wait_for_selector(SETTLED)
+        return page.screenshot(full_page=True)
+
+
+def save_small(png: bytes, path: Path) -> None:
+    """A palette keeps the files small."""
+    image = Image.open(io.BytesIO(png)).convert("RGB")
     image.quantize(256, Image.Quantize.MAXCOVERAGE, dither=Image.Dither.NONE).save(
         path, optimize=True
     )
@@ -47,4 +64,5 @@ def save_small(figure: Figure, path: Path) -> None:
 
 if __name__ == "__main__":
     for name, figure in figures().items():
-        save_small(figure, FOLDER / f"{name}.png")
+        save_small(as_png(figure), FOLDER / f"{name}.png")
+    save_small(explorer(), FOLDER / "explorer.png")

@@ -15,6 +15,7 @@ INSTALLED = Path(shardwright.__file__).resolve().parent
 COMMAND = Path(sysconfig.get_path("scripts")) / "shardwright"
 NOT_SHIPPED = (".pyc", ".pyx", ".so", ".nbi", ".nbc")
 JOB = "llama-3.1-70b --gpu h100 --gpus 64 --global-batch 256 --seq-len 8192"
+FINE_TUNE = "llama-3.1-8b --gpu rtx4090 --gpus 1 --global-batch 16 --seq-len 2048 --method qlora"
 
 
 def missing_files() -> list[Path]:
@@ -52,6 +53,8 @@ def main() -> None:
         run(f"plan {JOB} --framework megatron --out plan.json", folder)
         assert json.loads(run("simulate plan.json --json", folder))["step_time_s"] > 0
         assert "--tensor-model-parallel-size" in run("export plan.json --to megatron", folder)
+        assert "Fits" in run(f"plan {FINE_TUNE}", folder)
+        assert "Fits" in run("check examples/train.sh --gpu h100", str(SOURCE.parents[1]))
         run("report plan.json --out plan.html", folder)
         assert "<img" in Path(folder, "plan.html").read_text(encoding="utf-8")
         explore(folder)

@@ -7,7 +7,7 @@ from urllib.parse import urlencode
 import pytest
 from playwright.sync_api import expect
 
-from benchmarks.browser import CHROMIUM, chromium
+from benchmarks.browser import CHROMIUM, SETTLED, chromium
 from shardwright.files.display import format_seconds
 
 pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="needs Chromium on the PATH")
@@ -53,7 +53,7 @@ def page(tab):
 
 
 def settle(page):
-    page.wait_for_selector("main[data-state=ready] #views[data-state=ready]")
+    page.wait_for_selector(SETTLED)
 
 
 def visit(page, **entries):
