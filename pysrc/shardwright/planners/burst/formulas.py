@@ -55,13 +55,18 @@ def as_split(rows: Numbers) -> Split:
 
 def share(size: Numbers, ways: Numbers) -> Numbers:
     """The largest part, which sets the time."""
-    return size if type(ways) is int and ways == 1 else (size + ways - 1) // ways
+    return size if type(ways) is int and ways == 1 else (size + (ways - 1)) // ways
+
+
+def _any(flags: Numbers) -> bool:
+    """An axis that is not split is a plain 1, and NumPy is slow to make an array of that."""
+    return flags if type(flags) is bool else np.count_nonzero(flags) > 0
 
 
 def allows(layer: Numbers, split: Split, batch: int) -> Numbers:
     """Whether this kind of layer can be cut so, with no part empty."""
     allowed = (split.samples >= 1) & (split.samples <= batch)
-    if not np.count_nonzero(math.prod(split[1:]) > 1):
+    if not _any(math.prod(split[1:]) > 1):
         return allowed
     kind = layer["kind"]
     same_plane = (layer["height"] == layer["in_height"]) & (layer["width"] == layer["in_width"])
@@ -78,7 +83,7 @@ def allows(layer: Numbers, split: Split, batch: int) -> Numbers:
 def part_of(layer: Numbers, split: Split, batch: int) -> Part:
     # After an input split, each GPU holds the summed output, and runs its activation in full.
     inputs: Numbers = split.inputs
-    if np.count_nonzero(inputs != 1):
+    if _any(inputs != 1):
         inputs = np.where(layer["kind"] == LINEAR, inputs, 1)
     return Part(share(batch, split.samples), split.height, split.width, split.outputs, inputs)
 
@@ -102,7 +107,7 @@ def one_gpu_time(layers: Numbers, timings: Numbers, pricing: Pricing) -> LayerTi
 
 def replicas_of(split: Split, domains: Numbers) -> tuple[Numbers, Numbers]:
     """The GPUs that hold the same weights, and the NVLink domains that those span."""
-    replicas = split.samples * split.height * split.width
+    replicas = split.samples * (split.height * split.width)
     return replicas, np.minimum(replicas, share(domains, split.outputs * split.inputs))
 
 
@@ -115,7 +120,7 @@ def sync_time(layer: Numbers, split: Split, domains: Numbers, pricing: Pricing) 
 
 def summing_time(layer: Numbers, split: Split, domains: Numbers, pricing: Pricing) -> Numbers:
     """The all-reduce of the partial sums of a linear layer that is split by inputs."""
-    if not np.count_nonzero(split.inputs != 1):
+    if not _any(split.inputs != 1):
         return 0.0
     values = 1.0 * share(pricing.batch, split.samples) * layer["height"] * layer["width"]
     values = values * share(layer["channels"], split.outputs) * (layer["kind"] == LINEAR)
@@ -144,7 +149,7 @@ def send_time(values: Floats, value_bytes: Numbers, far: Numbers, pricing: Prici
     """One way. `value_bytes` is 0 for the precision's own."""
     size = values * np.where(value_bytes, value_bytes, pricing.rates.value_bytes)
     seconds = _collective(Collective.SEND, pricing.links, 2, 1)(size)
-    if np.count_nonzero(far):
+    if _any(far):
         # Some of such a transfer stays within a domain, where it may be the slower part.
         seconds = np.maximum(seconds, far * _collective(Collective.SEND, pricing.links, 2, 2)(size))
     return seconds
