@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 # A batch should take a second or two at most, and far longer than its journey to a worker.
 _SEARCHES_AT_ONCE = 8
-_NEIGHBOURS_AT_ONCE = 100
+_NEIGHBOURS_AT_ONCE = 200
 _LAYOUTS_AT_ONCE = 1 << 14
 _WORKLOADS_AT_ONCE = 64
 _FEWEST_BATCHES = 64
@@ -87,7 +87,7 @@ def run_batch(batch: Batch) -> "pa.Table":
         tables = [_fixed_table(*pair, schema) for pair in zip(batch.jobs, keys, strict=False)]
         return pa.concat_tables(tables).combine_chunks()
     assert planner.search is not None
-    search = planner.search()
+    search = planner.search(batch.jobs)
     rows = [
         row | {"key": key, "rank": rank, "notes": row.get("notes") or None}
         for key, point in zip(batch.keys.tolist(), batch.jobs, strict=True)
