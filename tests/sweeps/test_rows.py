@@ -81,6 +81,27 @@ def test_fixed_layouts_across_workloads_and_batches(monkeypatch):
         assert bool(row["notes"]) == bool(alone.notes)
 
 
+@pytest.mark.parametrize("few_layouts", [0, 32], ids=["a job at a time", "on tapes"])
+def test_fixed_layouts_over_a_jobs_numbers(monkeypatch, few_layouts):
+    monkeypatch.setattr(batches, "_FEW_LAYOUTS", few_layouts)
+    monkeypatch.setattr(batches, "_TAPED_WORKLOADS_AT_ONCE", 16)
+    job = JOB | {"packed": False}
+    grid = {"ffn": [0, *range(1024, 1088, 8)], "mean_seq_len": [999, 2000, 2049], "tp": [0, 1, 4]}
+    rows = run_sweep(study("simulate", job, **grid), workers=1).table.to_pylist()
+    assert {row["status"] for row in rows} == {"ok", "invalid"}
+    for row in rows:
+        try:
+            model = load_model(job["model"]).replace(ffn=row["ffn"])
+            own = {"model": model, "tp": row["tp"], "mean_seq_len": row["mean_seq_len"]}
+            alone = simulate(**job | own)
+        except InputError:
+            assert (row["status"], row["verdict"], row["step_time_s"]) == ("invalid", None, None)
+            continue
+        assert (row["step_time_s"], row["verdict"]) == (alone.step_time_s, alone.verdict)
+        assert row["parameters"] == alone.parameters
+        assert row["notes"] == (" ".join(alone.job.notes) or None)
+
+
 def test_burst_over_limits():
     job = {"graph": "vgg16", "gpus": 8, "global_batch": 32}
     rows = run_sweep(study("burst", job, amplification=[1.2, np.inf])).table.to_pylist()

@@ -11,6 +11,7 @@ from shardwright.hardware.cost_model import CostModel
 from shardwright.kernels.arrays import Counts
 from shardwright.planners.layouts.given import COLUMNS
 from shardwright.planners.layouts.plan_rows import Row
+from shardwright.planners.layouts.recorded.inputs import number_named
 from shardwright.sweeps.fixed import FixedLayouts
 from shardwright.sweeps.keys import edition
 from shardwright.sweeps.planners import planner_named
@@ -27,7 +28,11 @@ _SEARCHES_AT_ONCE = 8
 _NEIGHBOURS_AT_ONCE = 200
 _LAYOUTS_AT_ONCE = 1 << 14
 _WORKLOADS_AT_ONCE = 64
+_TAPED_WORKLOADS_AT_ONCE = 256
 _FEWEST_BATCHES = 64
+
+_FEW_LAYOUTS = 32
+"""A job with more is worth tables of its own."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -122,26 +127,39 @@ def _searches(
 def _fixed_layouts(
     points: Points, sources: Sources, rows: Counts
 ) -> Iterator[tuple[Counts, list[Any]]]:
-    shared = [name for name in points.names if name not in COLUMNS]
-    _, group = points.groups(rows, shared, same_presence=COLUMNS)
+    columns = list(COLUMNS)
+    of_job = [name for name in points.names if name not in COLUMNS]
+    _, job = points.groups(rows, of_job, same_presence=COLUMNS)
+    most_jobs = _WORKLOADS_AT_ONCE
+    if numeric := _numbers_for_tapes(points, of_job, len(rows) / (job.max(initial=0) + 1)):
+        columns, most_jobs = [*columns, *numeric], _TAPED_WORKLOADS_AT_ONCE
+    shared = [name for name in points.names if name not in columns]
+    group = points.groups(rows, shared, same_presence=columns)[1] if numeric else job
     # Layouts of one length share their ops' prices, so a batch takes few lengths.
     _, length = points.groups(rows, ["seq_len"])
-    order = np.lexsort((length, group))
+    order = np.lexsort((length, job, group))
     rows, group = rows[order], group[order]
+    job = np.cumsum(np.diff(job[order], prepend=-1) != 0)
     start = 0
     while start < len(rows):
-        last_group = int(np.searchsorted(group, group[start] + _WORKLOADS_AT_ONCE))
-        end = min(start + _LAYOUTS_AT_ONCE, last_group)
+        end = min(start + _LAYOUTS_AT_ONCE, int(np.searchsorted(job, job[start] + most_jobs)))
         runs = np.split(rows[start:end], np.flatnonzero(np.diff(group[start:end])) + 1)
         jobs = [
             FixedLayouts(
                 shared=sources.loaded(points.at(run[0], shared)),
-                columns={name: _used(points, name, run) for name in points.at(run[0], COLUMNS)},
+                columns={name: _used(points, name, run) for name in points.at(run[0], columns)},
             )
             for run in runs
         ]
         yield rows[start:end], jobs
         start = end
+
+
+def _numbers_for_tapes(points: Points, of_job: Sequence[str], layouts_a_job: float) -> list[str]:
+    """The varied inputs of a job that are better priced as columns, such as a model's width."""
+    if layouts_a_job > _FEW_LAYOUTS or "grad_accum" in points.names:
+        return []
+    return [name for name in of_job if name in points.varied and number_named(name)]
 
 
 def _used(points: Points, name: str, rows: Counts) -> tuple[list[Any], Counts]:

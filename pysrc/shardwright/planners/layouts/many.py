@@ -62,10 +62,14 @@ def simulate_many(
     frame = Frame(layouts)
     frame = frame.without(earlier_results(frame.names))
     given = GivenRows(frame, {"model": model, "gpu": gpu, **keywords})
-    results = _Pricer(given, Effort(threads=threads).thread_count).price()
+    results = price_given(given, Effort(threads=threads).thread_count)
     if given.are_layouts_alone:
         return frame.figures_alone(results.columns(given.note))
     return given.carried.with_columns(results.columns(given.note), given.count)
+
+
+def price_given(given: GivenRows, threads: int = 1) -> Results:
+    return _Pricer(given, threads).price()
 
 
 class _Pricer:
@@ -147,7 +151,7 @@ class _Pricer:
             dp = numbers.pop("dp", None)
             columns = as_columns(job, numbers)
             found = price_columns(job, columns, split=with_tower(job, split), threads=self._threads)
-            reasons = _other_reasons(job, columns, dp, found["error"])
+            reasons = other_reasons(job, columns, dp, found["error"])
             good = reasons == ""
             self._results.put(some, {"error": reasons})
             own = {name: np.broadcast_to(v, len(some))[good] for name, v in found.items()}
@@ -184,7 +188,7 @@ def _call(values: Mapping[str, Any]) -> Call:
     return Call(model, load_hardware(keywords.pop("gpu")), keywords)
 
 
-def _other_reasons(job: Job, c: Columns, dp: Any, errors: NDArray[Any]) -> NDArray[Any]:
+def other_reasons(job: Job, c: Columns, dp: Any, errors: NDArray[Any]) -> NDArray[Any]:
     """With `errors`, those that `simulate` finds in a job's length and in a given dp."""
     reasons = errors.copy()
     if job.given.keys() & {"mean_seq_len", "encoder_tokens"}:
