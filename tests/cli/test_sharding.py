@@ -40,3 +40,11 @@ def test_exit_codes(run):
     assert "The least memory that would do" in tight.err
     assert run("shard vgg16 --gpus 8").code == 2
     assert run("memory vgg16 --batch 0").code == 2
+
+
+def test_a_plan_too_large_for_the_host_is_not_said_to_fit(run):
+    job = "shard gpt2 --gpus 2 --global-batch 2 --seq-len 128 --offload weights --work-cap 0"
+    roomy, full = run(job), run(job, "--host-memory-gib 1")
+    assert (roomy.code, full.code) == (0, 1)
+    assert "Fits:" in roomy.out and "(likely " in roomy.out
+    assert "Fits:" not in full.out and "Does not fit in host memory" in full.out

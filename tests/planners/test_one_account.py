@@ -140,7 +140,9 @@ def test_they_agree_on_accumulation_hybrid_sharding_and_offload(seed):
     ("settings", "message"),
     [
         ({"offload": "activations"}, "offload is 'activations', but shard and memory keep"),
-        ({"offload": "optimizer"}, "FSDP and DDP cannot leave the weights on the GPU"),
+        ({"offload": "activations+weights"}, "on the GPU. Use offload weights, or use plan"),
+        ({"offload_layers": 2}, "offload_layers is 2, but shard and memory keep .* Leave it out"),
+        ({"offload": "optimizer"}, "'optimizer', but FSDP and DDP cannot leave the weights"),
         ({"lora_targets": "up +head"}, r"lora_targets has \+head"),
         ({"optimizer_in_backward": True, "framework": "megatron"}, "optimizer_in_backward"),
     ],

@@ -50,6 +50,11 @@ def test_a_job_like_no_run_has_a_note():
     assert str(plan).count("No held-out run") == 1
 
 
+def test_that_note_names_the_jobs_own_framework():
+    plan = sw.simulate("llama-3.1-8b", **JOB | {"tp": 1}, framework="fsdp")
+    assert "like this one (fsdp, dense," in plan.range_basis
+
+
 def test_an_unmeasured_kind_widens_the_errors_of_its_frameworks_nearest():
     kinds = {
         DENSE._replace(model="experts"): HeldOut(9, 1, 1, 0.4, 0, 0.08),

@@ -65,7 +65,8 @@ def offload_refusals(job: Job) -> Iterator[Refusal]:
         )
     if "optimizer" in apart and casts_shards(job):
         yield Refusal(
-            "FSDP and DDP cannot leave the weights on the GPU and step them on the host",
+            f"offload is {job.recipe.offload!r}, but FSDP and DDP cannot leave the weights on the "
+            "GPU and step them on the host",
             "Use offload weights+optimizer, or a framework on DeepSpeed",
             alone_too=False,
         )

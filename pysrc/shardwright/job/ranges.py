@@ -98,7 +98,7 @@ class Errors(NamedTuple):
 
 def errors_of(kind: Kind, framework: Framework, gpu: Hardware, fit: Fit | None) -> Errors:
     """A calibration's error, or else a user's profile's, replaces that of the built-in runs."""
-    errors, own = errors_among(kind, held_out()), framework.constants.time_error
+    errors, own = errors_among(kind, held_out(), framework.name), framework.constants.time_error
     if kind.model == GRAPH and framework.name == GRAPH_FRAMEWORK:
         errors = _of_graphs(kind, errors.memory)
     if fit and not fit.outdated and fit.error is not None and fit.framework == framework.name:
@@ -124,7 +124,8 @@ def _of_graphs(kind: Kind, memory_error: float) -> Errors:
     return Errors(_WIDER * _GRAPH_TIME_ERROR, memory_error, basis, is_measured=False)
 
 
-def errors_among(kind: Kind, kinds: dict[Kind, HeldOut]) -> Errors:
+def errors_among(kind: Kind, kinds: dict[Kind, HeldOut], name: str = "") -> Errors:
+    """`name` is the job's own framework, which may go by another's runs."""
     if alike := kinds.get(kind):
         runs = f"{_counted(alike.runs, 'held-out run')} of {_counted(alike.models, 'model')}"
         basis = f"The range rests on {runs}: {kind}."
@@ -135,10 +136,11 @@ def errors_among(kind: Kind, kinds: dict[Kind, HeldOut]) -> Errors:
     least = min(away.values())
     nearest = [kinds[other] for other in away if away[other] == least]
     layouts = [each.layouts for each in nearest]
+    own = kind._replace(framework=name or kind.framework)
     return Errors(
         _WIDER**least * fmean([each.time_error for each in nearest], layouts),
         _WIDER * fmean([each.memory_error for each in nearest], layouts),
-        f"No held-out run is like this one ({kind}), so its range is wider.",
+        f"No held-out run is like this one ({own}), so its range is wider.",
         is_measured=False,
     )
 

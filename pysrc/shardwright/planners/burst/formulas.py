@@ -60,7 +60,7 @@ def share(size: Numbers, ways: Numbers) -> Numbers:
 
 def _any(flags: Numbers) -> bool:
     """An axis that is not split is a plain 1, and NumPy is slow to make an array of that."""
-    return flags if type(flags) is bool else np.count_nonzero(flags) > 0
+    return flags if type(flags) is bool else bool(np.count_nonzero(flags))
 
 
 def allows(layer: Numbers, split: Split, batch: int) -> Numbers:

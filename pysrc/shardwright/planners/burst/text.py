@@ -1,6 +1,7 @@
 """A burst plan in words and tables, the answer first."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import groupby, takewhile
 
@@ -73,7 +74,9 @@ def _against_ddp(plan: PricedPlan) -> Iterator[str]:
     if not plan.overlap:
         return
     if plan.is_data_parallel:
-        yield f"This plan is plain DDP on GPU {format_ranks(plan.layers[0].ranks)}."
+        ranks = plan.layers[0].ranks
+        how = "is plain DDP" if len(ranks) > 1 else "runs every layer"
+        yield f"This plan {how} on GPU {format_ranks(ranks)}."
     is_slower = round(plan.speedup, 2) < 1
     saved = 1 - plan.gpu_seconds / (plan.data_parallel_gpu_seconds or plan.gpu_seconds)
     if not plan.data_parallel_fits:
@@ -142,18 +145,26 @@ def _layer_table(plan: PricedPlan, *, every_op: bool) -> Section:
             "amplification",
         ),
         rows=rows,
-        lines=[f"{line}." + " --every-op lists each op." * (not every_op)],
+        lines=[f"{line}." + " --every-op lists each op." * (not every_op), _mean_gpu(plan)],
     )
+
+
+def _mean_gpu(plan: PricedPlan) -> str:
+    """The layers' times leave out the optimizer and what the host does once a step."""
+    parts = plan.time_breakdown_s().items()
+    shown = (f"{part} {format_seconds(s)}" for part, s in parts if s >= 0.005 * plan.step_time_s)
+    return f"A GPU's step, on average: {', '.join(shown)}."
 
 
 def _by_module(plan: PricedPlan) -> Iterator[tuple[str, list[PlannedLayer]]]:
     """Each outermost module, cut wherever its layers' GPUs change."""
     pairs = zip(plan.graph.layers, plan.layers, strict=True)
+    stretches = Counter(module for module, _ in groupby(plan.graph.layers, _outermost))
     for module, members in groupby(pairs, lambda pair: _outermost(pair[0])):
         planned = (layer for _, layer in members)
         runs = [list(run) for _, run in groupby(planned, lambda own: (own.split, own.ranks))]
         for run in runs:
-            is_whole = len(runs) == 1 and len(run) > 1 and "." in run[0].name
+            is_whole = len(runs) == stretches[module] == 1 and len(run) > 1 and "." in run[0].name
             yield module if is_whole else _span_name(run[0].name, run[-1].name), run
 
 
@@ -182,7 +193,7 @@ def _cells(run: Sequence[PlannedLayer]) -> tuple[str, ...]:
         return format_seconds(seconds) if (seconds := sum(times_s)) else "-"
 
     limited = [layer.amplification for layer in run if not layer.exempt]
-    exempt = f"{run[0].amplification:.2f} " * (len(run) == 1) + "exempt"
+    exempt = f"{max(layer.amplification for layer in run):.2f} exempt"
     extrapolated = any(layer.origin == Origin.EXTRAPOLATED for layer in run)
     return (
         str(run[0].split),

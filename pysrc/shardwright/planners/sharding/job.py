@@ -101,11 +101,14 @@ class DataParallelJob(Job):
             )
 
     def _check_offload(self) -> None:
-        if "activations" in self.recipe.offloads or self.recipe.offload_layers:
+        offloads = self.recipe.offloads
+        if "activations" in offloads or self.recipe.offload_layers:
             name = "offload_layers" if self.recipe.offload_layers else "offload"
+            rest = "+".join(sorted(offloads - {"activations"}, reverse=True))
+            fix = f"Use offload {rest}" if rest and name == "offload" else "Leave it out"
             raise InputError(
                 f"{name} is {getattr(self.recipe, name)!r}, but shard and memory keep activations "
-                "on the GPU. Offload only weights and the optimizer, or use plan or simulate."
+                f"on the GPU. {fix}, or use plan or simulate, which can offload them."
             )
         for refusal in reversed(list(offload_refusals(self))):
             if refusal.alone_too or self.size.gpus > 1:

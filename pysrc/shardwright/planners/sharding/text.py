@@ -39,7 +39,9 @@ def _is_over(plan: Plan) -> bool:
 
 def _answer(plan: Plan, decided: Decisions) -> Iterator[str]:
     step, peak = format_seconds(plan.step_time_s), format_bytes(plan.peak_bytes or 0)
-    yield f"A step takes {step} and peaks at {peak}{', which is over the cap' * _is_over(plan)}."
+    low, high = map(format_seconds, plan.step_time_range_s)
+    over = ", which is over the cap" * _is_over(plan)
+    yield f"A step takes {step} (likely {low} to {high}) and peaks at {peak}{over}."
     if plan.micro_batches > 1:
         passes = f"{plan.micro_batches:,} micro-batches of {decided.micro_batch:,}"
         yield f"Each GPU accumulates gradients over {passes}."
@@ -53,7 +55,7 @@ def _memory(plan: Plan, frontier: Sequence[Point]) -> Iterator[str]:
     held = plan.memory_by_stage_gib()[0]
     parts = (f"{n.replace('_', ' ')} {format_bytes(gib * GIB)}" for n, gib in held.items() if gib)
     yield f"At the peak: {', '.join(parts)}."
-    if not _is_over(plan):
+    if not _is_over(plan) and plan.host_memory_gib <= plan.job.room.host_gib():
         yield text.memory_verdict(plan.job, plan.peak_bytes or 0)
         yield from _safer(plan, frontier)
     yield from text.host_lines(plan)
@@ -93,7 +95,7 @@ def _decisions(plan: Plan, decided: Decisions) -> Section:
         del messages[0]
     runs = [list(run) for _, run in groupby(messages, lambda m: (m.mode, _leads([m]), _delay([m])))]
     lines = [f"Reductions in flight: up to {decided.reduce_buffers}."]
-    if not decided.reshard_after_backward:
+    if not decided.reshard_after_backward and any(m.mode != "regather" for m in messages):
         lines.append("What is not regathered stays gathered until the last micro-batch.")
     if is_summed := len(runs) > _MOST_PLAN_ROWS:
         modes = dict.fromkeys(message.mode for message in messages)
