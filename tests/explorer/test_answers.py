@@ -120,6 +120,12 @@ def test_the_files_of_a_launch_find_each_other():
     assert ask(job=job)["plan"]["layout"]["zero_stage"] == 3
 
 
+def test_a_dropped_script_may_have_windows_line_ends():
+    script = MEGATRON.replace(" --", " \\\n  --")
+    unix, windows = (pasted("a.sh", script.replace("\n", end)) for end in ("\n", "\r\n"))
+    assert ask(job=windows)["plan"] == ask(job=unix)["plan"]
+
+
 def test_when_nothing_fits_the_nearest_miss_is_shown():
     job = planned(memory_gib="1", gpus="1")
     answer = ask(job=job)
@@ -150,6 +156,12 @@ def test_each_cell_of_the_map_is_what_a_search_of_its_own_finds():
     assert (odd["verdict"], "batch" in odd["words"]) == ("invalid", True)
 
 
+def test_a_length_that_the_job_forbids_spoils_only_its_own_cell():
+    cells = ask("fits", planned(mean_seq_len="50", tp="2"))["cells"]
+    assert [cell["verdict"] for cell in cells[:3]] == ["invalid", "fits", "fits"]
+    assert "mean_seq_len is 50" in cells[0]["words"]
+
+
 def test_the_page_and_its_map_doubt_the_same_launch():
     job = pasted("train.yaml", AXOLOTL.format("gpt2") + "rl: grpo")
     assert ask(job=job)["verdict"] == "may_not_fit"
@@ -167,6 +179,21 @@ def test_the_python_call_gives_the_picked_plan():
     exec(call["code"], names)
     assert names["plan"].to_dict() == ask(job=job, pick=2)["plan"]
     assert shlex.split(command["code"])[:3] == ["shardwright", "plan", "gpt2"]
+    assert "is number 3" in command["notes"][0]
+
+
+def test_the_notes_are_the_searchs_own():
+    found = shardwright.plan("gpt2", gpu="rtx4090", gpus=2, global_batch=4, seq_len=128, tp=2)
+    notes = ask("notes", planned(gpu="rtx4090", tp="2"))["notes"]
+    assert found.notes
+    assert {*found.notes, found.best.range_basis} <= set(notes)
+
+
+def test_the_frontier_shows_no_layout_of_another_gpu():
+    ranking = ask(job=planned(gpu="a100,h100"), pick=0)["ranking"]
+    shown = [each["is_comparable"] for each in ranking["plans"]]
+    assert shown == [any("h100" in cell for cell in row) for row in ranking["rows"]]
+    assert not all(shown)
 
 
 def test_a_point_of_the_frontier_has_the_headroom_that_plans_it():
