@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 GIB = 2**30
 
 # Control codes but the line feed, marks that reorder or break a line, and lone surrogates.
-_UNPRINTABLE = re.compile(r"[\0-\t\v-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_UNPRINTABLE = r"[\0-\t\v-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
 
 
 def printable(text: str) -> str:
@@ -23,7 +23,9 @@ def printable(text: str) -> str:
     >>> print(printable("café\x1b[2J\r"))
     café\x1b[2J\r
     """
-    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
+    if text.isprintable():
+        return text
+    return re.sub(_UNPRINTABLE, lambda found: ascii(found[0])[1:-1], text)
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

@@ -33,7 +33,7 @@ class Setting(NamedTuple):
     @property
     def plain_type(self) -> type:
         """What a typed value is read as."""
-        parts = list(parts_of(self.kind))
+        parts = [part for part in parts_of(self.kind) if type(part) is type]
         return next((kind for kind in (tuple, bool, int, float) if kind in parts), str)
 
     @property

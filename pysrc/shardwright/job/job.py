@@ -22,7 +22,7 @@ from shardwright.job.checks import (
     check_transformer_recipe,
 )
 from shardwright.job.fallbacks import fallback_notes, fallbacks
-from shardwright.job.given import COMMON, SAME_FIGURE, counted
+from shardwright.job.given import COMMON, SAME_FIGURE, counted, of_software
 from shardwright.job.layout import JobSize
 from shardwright.job.ranges import Errors, Kind, errors_of
 from shardwright.job.room import Room
@@ -70,14 +70,9 @@ class Job(Setup):
 
     def check(self) -> None:
         """Raises InputError if a setting breaks a rule."""
-        _ = self.hardware, self.cost_model, self.recipe
-        if isinstance(self.chain, Model):
-            _ = self.second_model
-            check_transformer_recipe(self.model.name, self.recipe)
-            check_encoder(self.chain, self._seq_len if "encoder_tokens" in self.given else None)
-        else:
-            self.require_training()
-            check_graph_recipe(self.model.name, self.recipe, self.given)
+        _ = self.hardware, self._checked_software
+        if "encoder_tokens" in self.given and isinstance(self.chain, Model):
+            check_encoder(self.chain, self._seq_len)
         if self.mix:
             counted(self.given.get("gpus"), self.mix.gpus)
             if "gpu_mem_gb" in self.given:
@@ -85,6 +80,17 @@ class Job(Setup):
                     f"gpu_mem_gb is for one kind of GPU, but gpu is {self.gpu.name}. Leave it out, "
                     "and name each model, such as a100-40gb."
                 )
+
+    @of_software
+    def _checked_software(self) -> None:
+        _ = self.cost_model, self.recipe
+        if isinstance(self.chain, Model):
+            _ = self.second_model
+            check_transformer_recipe(self.model.name, self.recipe)
+            check_encoder(self.chain, None)
+        else:
+            self.require_training()
+            check_graph_recipe(self.model.name, self.recipe, self.given)
         for own in self.by_gpu:
             if refusal := own.hardware.refusal(self.recipe.precision, self.recipe.attention):
                 raise InputError(refusal)
