@@ -148,7 +148,8 @@ def test_points_as_a_table(kind):
     assert rows == rows_of(points=listed, tp=[1, 2])
     assert [row["gpus"] for row in rows[::2]] == [8, 16, 4]
     assert (rows[0]["label"], rows[4]["label"]) == ("a", "007")
-    assert {"gpus=16", "schedule=gpipe", "tp=1"} <= set(rows[2]["label"].split(", "))
+    assert {"gpus=16", "schedule=gpipe"} <= set(rows[2]["label"].split(", "))
+    assert rows[2]["label"] == rows[3]["label"]
 
 
 @pytest.mark.parametrize(

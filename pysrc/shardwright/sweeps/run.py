@@ -197,12 +197,15 @@ class _Work:
 
     def with_labels(self, rows: "pa.Table") -> "pa.Table":
         """A point that the study does not label is named by the inputs that set it apart."""
-        if "label" in self._inputs and not rows["label"].null_count:
+        is_labelled, names = "label" in self._inputs, self.points.varied
+        if is_labelled and not rows["label"].null_count:
             return rows
-        points, names = rows["point"].to_numpy(), [n for n in self.points.varied if n != "label"]
+        if is_labelled:  # like the others, it then keeps its name over the whole grid
+            names = [name for name in names if name not in ("label", *self.study.grid)]
+        points = rows["point"].to_numpy()
         varied = {name: (self._inputs[name], self.points.codes(name, points)) for name in names}
         labels = point_labels(varied, len(rows))
-        if "label" in self._inputs:
+        if is_labelled:
             labels, rows = rows["label"].fill_null(labels), rows.drop_columns("label")
         return rows.add_column(1, "label", labels)
 
