@@ -46,7 +46,7 @@ def test_each_row_is_what_simulate_gives(model):
 
 
 def test_rows_do_not_depend_on_their_neighbours_or_the_threads(monkeypatch):
-    job = JOB | {"seq_len": np.arange(1, 41) * 256, "pp": 4, "zero_stage": [0, 1, 2, 3] * 10}
+    job = JOB | {"seq_len": np.arange(40, 0, -1) * 256, "pp": 4, "zero_stage": [0, 1, 2, 3] * 10}
     together = simulate_many("llama-3.1-8b", threads=2, **job)
     for rows_at_once in (1, 3, 7):  # each fills another number of vector lanes
         monkeypatch.setattr(many, "_ROWS_AT_ONCE", rows_at_once)

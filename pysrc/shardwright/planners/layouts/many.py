@@ -140,6 +140,9 @@ class _Pricer:
         split = GivenLayout(**take(options, "layers_per_stage")).layers_per_stage
         job = Job.of(model, gpu=gpu, **options)
         check_seq_len(model, layout.get("seq_len"))
+        if len(rows) > _ROWS_AT_ONCE and "seq_len" in self._layouts:
+            # Layouts of one length share their ops' prices, so each part takes few lengths.
+            rows = rows[np.argsort(self._layouts["seq_len"][rows], kind="stable")]
         for some in np.split(rows, range(_ROWS_AT_ONCE, len(rows), _ROWS_AT_ONCE)):
             numbers = {
                 name: self._layouts[name][some]
