@@ -15,9 +15,11 @@ def ranking(solution: Solution, picked: LayoutPlan) -> dict[str, Any]:
     legend = found.legend() if found else []
     table = asdict(search_text.ranking_table(plans, legend, found.survey if found else None))
     ranked = len(found.plans) if found else 0
+    unchanged = "none" if solution.check else ""
     for plan, cells in zip(plans[ranked:], table["rows"][ranked:], strict=True):
         change = _suggestion(solution, plan)
-        cells[0] = shorten(settings_text(change.change), 24, placeholder="…") if change else ""
+        words = settings_text(change.change) if change else unchanged
+        cells[0] = shorten(words, 24, placeholder="…")
     table["columns"][0] = "#" if found else "change" * bool(solution.check)
     table["first"] = solution.first if solution.first >= ranked else 0
     table["plans"] = [

@@ -106,7 +106,7 @@ function drawFrontier({ ranking, row, memory_limit_gib: limit }, frontier, actio
   showLegend(chart, [...entries, ["limit", colour("bad"), "dotted"]]);
   const layout = {
     shapes: [limitLine("x", limit)],
-    xaxis: { ticksuffix: " GiB", nticks: 6, rangemode: "tozero" },
+    xaxis: { ticksuffix: " GiB", showticksuffix: "last", nticks: 6, rangemode: "tozero" },
     yaxis: { ticksuffix: " s" },
   };
   const plotly_click = ({ points: [{ customdata: [clicked, headroom] }] }) => {
