@@ -18,12 +18,12 @@ from shardwright.models.graph.folding import FoldedGraph
 from shardwright.models.graph.liveness import (
     Block,
     Liveness,
+    fp32_bytes,
     rerun_layers,
     trained_outputs,
     value_bytes_of,
 )
 from shardwright.models.graph.modules import Span
-from shardwright.models.parts.ops import FP32_BYTES
 from shardwright.models.storage import allocated
 
 
@@ -121,11 +121,7 @@ class GraphUnits:
         """The model's buffers, and the batch."""
         graph = self._folded.graph
         buffers = [buffer for layer in graph.layers for buffer in layer.buffers]
-        weights, inputs = (
-            sum(allocated(tensor.size_bytes(self._batch, FP32_BYTES)) for tensor in tensors)
-            for tensors in (buffers, graph.inputs)
-        )
-        return weights, inputs
+        return fp32_bytes(buffers, self._batch), fp32_bytes(graph.inputs, self._batch)
 
     @property
     def notes(self) -> tuple[str, ...]:

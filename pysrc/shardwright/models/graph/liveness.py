@@ -234,6 +234,11 @@ class Liveness:
                 gradients[source] = self._allocate(layers[source].output, step)
 
 
+def fp32_bytes(tensors: Iterable[Tensor], batch: int) -> int:
+    """As allocated. Buffers and input data stay in fp32, unless they name another size."""
+    return sum(allocated(tensor.size_bytes(batch, FP32_BYTES)) for tensor in tensors)
+
+
 def value_bytes_of(precision: Precision) -> int:
     return FP32_BYTES if precision == "fp32" else 2
 

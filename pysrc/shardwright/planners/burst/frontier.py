@@ -23,18 +23,9 @@ class FrontierPoint:
 
 
 def find_frontier(job: BurstJob) -> tuple[FrontierPoint, ...]:
-    """The plans that no other beats in both step time and GPU-time, slowest first.
-
-    The limits are the job's own, and a geometric series from 1 to the last that binds.
-    """
-    unlimited = Accounting(job.changed(amplification=None))
-    highest = highest_amplification(unlimited.price(unlimited.search().placement).layers)
-    series = np.ceil(np.geomspace(1, highest, _LIMITS_TRIED) * 100) / 100
-    if job.overlaps:  # its search takes a limit as the rung below
-        series = LIMITS[LIMITS.searchsorted(series)]
-    limits = set(series[np.isfinite(series)].tolist())
+    """The plans that no other beats in both step time and GPU-time, slowest first."""
     points = []
-    for limit in sorted(limits | {job.limits.amplification or 1.0}):
+    for limit in _limits_to_try(job):
         try:
             plan = Accounting(job.changed(amplification=limit)).search()
         except NothingFitsError:
@@ -52,3 +43,14 @@ def find_frontier(job: BurstJob) -> tuple[FrontierPoint, ...]:
         if not frontier or point.step_time_s < frontier[-1].step_time_s:
             frontier.append(point)
     return tuple(frontier)
+
+
+def _limits_to_try(job: BurstJob) -> list[float]:
+    """The job's own, and a geometric series from 1 to the last that binds."""
+    unlimited = Accounting(job.changed(amplification=None))
+    fastest = unlimited.price(unlimited.search().placement)
+    series = np.geomspace(1, highest_amplification(fastest.layers), _LIMITS_TRIED)
+    series = np.ceil(series * 100) / 100
+    if job.overlaps:  # its search takes a limit as the rung below
+        series = LIMITS[LIMITS.searchsorted(series)]
+    return sorted({job.limits.amplification or 1.0, *series[np.isfinite(series)].tolist()})

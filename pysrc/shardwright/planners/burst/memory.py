@@ -18,7 +18,7 @@ from shardwright.costs.units import TOKEN_BYTES
 from shardwright.kernels.arrays import Counts, Flags, Floats
 from shardwright.kernels.pipeline import CATEGORIES
 from shardwright.models.graph import LayerGraph
-from shardwright.models.graph.liveness import Liveness, trained_outputs, value_bytes_of
+from shardwright.models.graph.liveness import Liveness, fp32_bytes, trained_outputs, value_bytes_of
 from shardwright.models.graph.modules import ModuleTree
 from shardwright.models.parts.ops import FP32_BYTES
 from shardwright.models.storage import allocated
@@ -138,10 +138,7 @@ class Memory:
         packed = closes[bucket]
         following = np.minimum(packings.searchsorted(packed) + 1, len(packings) - 1)
         in_use = np.maximum(packings[following] - 1, packed)
-        buffers = [
-            sum(allocated(tensor.size_bytes(1, FP32_BYTES)) for tensor in layer.buffers)
-            for layer in self._job.graph.layers
-        ]
+        buffers = [fp32_bytes(layer.buffers, 1) for layer in self._job.graph.layers]
         yield _blocks(layers, 0, end, sizes.weights + buffers, "weights")
         yield _blocks(layers, 0, end, sizes.optimizer_state, "optimizer_state")
         yield _blocks(layers, 0, end, sizes.gradients, "gradients")
@@ -203,7 +200,7 @@ class Memory:
 
         readers = [at for at, own in enumerate(graph.layers) if not own.inputs]
         for at in {placement.ranks(at): at for at in readers}.values():
-            data = sum(allocated(t.size_bytes(int(batch[at]), FP32_BYTES)) for t in graph.inputs)
+            data = fp32_bytes(graph.inputs, int(batch[at]))
             yield _blocks([at], 0, self._last_step, data, "activations")
 
     def _of_units(self, batch: Counts, forward: Counts, backward: Counts) -> Iterator[Blocks]:
