@@ -1,8 +1,9 @@
 """Prints the burst planner's gap, time and memory for every built-in graph.
 
-Usage: python scripts/burst_gaps.py [GRAPH ...]
+Usage: python scripts/burst_gaps.py [GRAPH ...] [--gpus N ...]
 """
 
+import argparse
 import itertools
 import resource
 import statistics
@@ -13,16 +14,15 @@ from shardwright import NothingFitsError, load_graph, plan_burst
 from shardwright.models.graph import NETWORKS
 
 GPUS = ("a100", "h100")
-COUNTS = (8, 64, 1024)
 SAMPLES_EACH = (4, 32)
 LIMITS = (2, None)
 TARGET = 0.15
 
 
-def row(name: str) -> str:
+def row(name: str, counts: list[int]) -> str:
     graph, seconds = load_graph(name), []
     gaps: dict[float | None, list[float]] = {limit: [] for limit in LIMITS}
-    for gpu, count, each, limit in itertools.product(GPUS, COUNTS, SAMPLES_EACH, LIMITS):
+    for gpu, count, each, limit in itertools.product(GPUS, counts, SAMPLES_EACH, LIMITS):
         job = {"gpus": count, "global_batch": count * each, "amplification": limit}
         began = time.process_time()
         try:
@@ -37,10 +37,14 @@ def row(name: str) -> str:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("graphs", nargs="*", default=list(NETWORKS))
+    parser.add_argument("--gpus", nargs="+", type=int, default=[8, 64, 1024])
+    args = parser.parse_args()
     print(f"| graph | gap, limit 2 | gap, no limit | within {TARGET:.0%} | slowest |")
     print("|---|---:|---:|---:|---:|")
-    for name in sys.argv[1:] or NETWORKS:
-        print(row(name), flush=True)
+    for name in args.graphs:
+        print(row(name, args.gpus), flush=True)
     print(f"\nPeak memory: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3:.0f} MB")
 
 

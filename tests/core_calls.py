@@ -126,6 +126,10 @@ def step_tables(rng):
     }
 
 
+def propose_placements(**arguments):
+    return _core.propose_placements(**arguments, dealers=_core.Dealers())
+
+
 def proposing(rng):
     limits = {"limits": np.array([2, 0.9]), "most_held": 3.0, "cutoff": 50.0, "work_cap": 10**5}
     return dict(sorted(step_tables(rng).items())) | limits | {"room": 4}
@@ -358,7 +362,7 @@ CALLS = {
     "schedule_branches": (_core.schedule_branches, branches),
     "read_curves": (_core.read_curves, curves),
     "moved_values": (_core.moved_values, tensor_moves),
-    "propose_placements": (_core.propose_placements, proposing),
+    "propose_placements": (propose_placements, proposing),
     "bound_placements": (_core.bound_placements, bounding),
     "replay_uniform": (_core.replay_uniform, uniform_steps),
     "tables_within_budgets": (_core.tables_within_budgets, layer_prices),

@@ -8,7 +8,7 @@
 #include "burst/curves.hpp"
 #include "burst/geometry.hpp"
 #include "burst/limited.hpp"
-#include "burst/overlap/bound.hpp"
+#include "burst/overlap/bound/bound.hpp"
 #include "burst/overlap/proposals.hpp"
 #include "burst/overlap/replay.hpp"
 #include "burst/plan.hpp"
@@ -184,20 +184,22 @@ class StepArrays {
 };
 
 py::tuple run_propose(const StepArrays& step, Index room, const Array<double>& limits,
-                      Bytes most_held, Seconds cutoff, std::int64_t work_cap) {
+                      Bytes most_held, Seconds cutoff, std::int64_t work_cap, Dealers& dealers) {
     const auto falling = view("limits", limits);
     const Proposals proposals = without_gil([&](Interrupt interrupt) {
         return propose(step.tables, step.gradients, step.passes, room, falling, most_held, cutoff,
-                       work_cap, interrupt);
+                       work_cap, dealers, interrupt);
     });
     const py::ssize_t count = proposals.found.size();
     Array<Seconds> times(count);
-    Array<Index> placed({count, py::ssize_t{2}, py::ssize_t(step.tables.tasks)});
+    Array<Index> placed({count, py::ssize_t{3}, py::ssize_t(step.tables.tasks)});
     Seconds* time = times.mutable_data();
     Index* out = placed.mutable_data();
     for (const auto& [seconds, placement] : proposals.found) {
         *time++ = seconds;
-        out = std::ranges::copy(placement.first, std::ranges::copy(placement.choice, out).out).out;
+        for (const auto* row : {&placement.choice, &placement.first, &placement.order}) {
+            out = std::ranges::copy(*row, out).out;
+        }
     }
     return py::make_tuple(times, placed, proposals.work);
 }
@@ -244,8 +246,9 @@ void bind(py::module_& module) {
                py::arg("exit_cost"), py::arg("gpus"), py::arg("work_cap"));
     module.def("read_curves", &run_read_curves, py::arg("timings"), py::arg("queries"));
     module.def("moved_values", &run_moved_values, py::arg("moves"), py::arg("splits"));
+    py::class_<Dealers>(module, "Dealers").def(py::init<>());
     def_on_step(module, "propose_placements", &run_propose, "room", "limits", "most_held", "cutoff",
-                "work_cap");
+                "work_cap", "dealers");
     def_on_step(module, "bound_placements", &run_bound, "limit", "most_held", "known");
     module.def("replay_uniform", &run_replay_uniform, py::arg("passes"), py::arg("bucket"));
     module.def("tables_within_budgets", &run_tables_within_budgets, py::arg("tasks"),

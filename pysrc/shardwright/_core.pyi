@@ -26,6 +26,12 @@ def read_curves(
     timings: NDArray[np.int64], queries: NDArray[np.int64]
 ) -> tuple[_Floats, _Indices]: ...
 def moved_values(moves: NDArray[np.int64], splits: NDArray[np.int64]) -> _Floats: ...
+
+class _Pybind11Type(type): ...
+
+class Dealers(metaclass=_Pybind11Type):
+    def __init__(self) -> None: ...
+
 def propose_placements(
     width: _Indices,
     passes: _Floats,
@@ -42,6 +48,7 @@ def propose_placements(
     most_held: float,
     cutoff: float,
     work_cap: int,
+    dealers: Dealers,
 ) -> tuple[_Floats, _Indices, int]: ...
 def bound_placements(
     width: _Indices,
@@ -104,8 +111,6 @@ MAX_SHARDING_UNITS: int
 MAX_SHARDING_DEPTH: int
 MOST_SHARDING_CYCLES: int
 CUT_PARTS: int
-
-class _Pybind11Type(type): ...
 
 class ShardingProblem(metaclass=_Pybind11Type):
     def __init__(

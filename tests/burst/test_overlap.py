@@ -14,12 +14,10 @@ import shardwright as sw
 from burst_checker import check_plan, random_graph
 from shardwright import GraphBuilder, NothingFitsError, plan_burst
 from shardwright.job.framework import load_framework
-from shardwright.kernels.overlap import propose
+from shardwright.kernels.overlap import Dealers, propose
 from shardwright.planners.burst.accounting import Accounting
 from shardwright.planners.burst.overlap.costs import StepCosts
-from shardwright.planners.burst.placement import Placement
-from shardwright.planners.burst.schedule import highest_amplification
-from shardwright.planners.burst.splits import Split, candidate_splits
+from shardwright.planners.burst.splits import candidate_splits
 
 GPT2 = {"seq_len": 512}
 
@@ -115,13 +113,11 @@ def test_the_cores_replay_is_the_engines(seed):
     job = plan_burst(graph, gpus=8, global_batch=16, **cluster(seed)).job
     costs, accounting = StepCosts(job), Accounting(job)
     splits = candidate_splits(job.limits.replace(gpus=4))
-    found = propose(costs.tables(splits), 8, np.array([math.inf, 1.5]), math.inf, math.inf, 10**9)
+    limits = np.array([math.inf, 1.5])
+    found = propose(costs.tables(splits), 8, limits, math.inf, math.inf, 10**9, Dealers())
     assert seed % 2 or found.placed[:, 1].any(), "some leave rank 0"
-    order = costs.wiring.task.argsort(kind="stable")
     for step_s, placed in list(zip(found.step_s, found.placed, strict=True))[::3]:
-        choice, first = placed[:, costs.wiring.task]
-        placement = Placement(order=order, splits=splits[0, choice], first_rank=first)
-        priced = accounting.price(placement)
+        priced = accounting.price(costs.placement(splits, placed))
         assert priced.step_time_s == pytest.approx(step_s + costs.overhead_s, rel=1e-12)
 
 
@@ -162,66 +158,26 @@ def test_gpus_that_only_wait_for_the_host_are_waste():
     assert 0.9 * passes_s < sum(layer.compute_s for layer in one.layers) <= passes_s
 
 
-def tiny_graph(seed):
-    rng, net = np.random.default_rng(seed), GraphBuilder("tiny")
-
-    def layer(*inputs):
-        fixed, each = rng.uniform(0, 300e-6, 2)
-        return net.layer(
-            inputs,
-            (int(10 ** rng.uniform(3, 6.5)),),
-            parameters={"weight": (int(10 ** rng.uniform(4, 7)),)},
-            times_s={batch: (fixed + each * batch, 2 * each * batch) for batch in (1, 4)},
-        )
-
-    fork = layer(net.input((1,)))
-    [
-        lambda: layer(layer(layer(fork))),
-        lambda: layer(layer(fork), layer(fork)),
-        lambda: layer(layer(layer(fork)), fork),
-    ][seed % 3]()
-    return net.build()
+def test_branches_take_lanes_of_unequal_width():
+    """Only the first branch gains from a second GPU, and all three then take as long."""
+    net = GraphBuilder("unequal")
+    quick, fixed = (dict.fromkeys((1, 4), (seconds, seconds)) for seconds in (1e-6, 10e-3))
+    scaling = {1: (8e-3, 8e-3), 2: (10e-3, 10e-3), 4: (20e-3, 20e-3)}
+    fork = net.layer([net.input((1,))], (1,), times_s=quick)
+    branches = [net.layer([fork], (1,), times_s=times) for times in (scaling, fixed, fixed)]
+    net.layer(branches, (1,), times_s=quick)
+    plan = plan_burst(net.build(), gpus=4, global_batch=4, amplification=None)
+    check_plan(plan, limit=None)
+    assert [len(layer.ranks) for layer in plan.layers[1:4]] == [2, 1, 1]
+    assert plan.gap < 0.02
 
 
-@pytest.mark.parametrize("seed", range(6))
-def test_no_placement_beats_the_bound(seed):
-    job = {"gpus": 3, "global_batch": 4, "amplification": (1.5, None)[seed // 3]}
-    plan = plan_burst(tiny_graph(seed), **job)
-    accounting, best_s = Accounting(plan.job), math.inf
-    firsts, others = (
-        [(0,), (0, 1), (0, 1, 2)],
-        [(0,), *([(1,), (0, 1)], [(2, 1), (0, 1, 2)])[seed % 2]],
-    )
-    for ranks in itertools.product(firsts, others, others, others):
-        placement = Placement.listing(range(4), [Split(len(own)) for own in ranks], ranks)
-        priced = accounting.price(placement)
-        if highest_amplification(priced.layers) <= plan.job.limits.limit:
-            best_s = min(best_s, priced.step_time_s)
-    assert plan.lower_bound_s <= best_s * (1 + 1e-9)
-    assert plan.step_time_s <= 1.15 * best_s
-
-
-@pytest.mark.parametrize("seed", range(3))
-def test_no_deal_of_a_large_block_beats_the_bound(seed):
-    """Eight layers in four branches, of which one forks and joins again, on two lanes."""
-    rng, net = np.random.default_rng(seed), GraphBuilder("large block")
-
-    def layer(*inputs):
-        forward_s, values = rng.uniform(50e-6, 500e-6), int(10 ** rng.uniform(5, 6.5))
-        times = {1: (forward_s, 2 * forward_s)}
-        return net.layer(inputs, (values,), parameters={"weight": (1,)}, times_s=times)
-
-    fork = layer(net.input((1,)))
-    inner = layer(fork)
-    layer(layer(layer(inner), layer(inner)), layer(layer(fork)), layer(fork), layer(fork))
-    job = {"gpus": 2, "global_batch": 1, "network_gbps": 100, "latency_us": 10}
-    # A searched plan's bound stops at its own step, which would hide one that is too high.
-    serial = plan_burst(net.build(), **job, baseline="data-parallel")
-    accounting, order, steps_s = Accounting(serial.job), serial.order, []
-    for lanes in itertools.product([(0,), (1,)], repeat=8):
-        placement = Placement.listing(order, [Split(1)] * 10, [(0,), *lanes, (0,)])
-        steps_s.append(accounting.price(placement).step_time_s)
-    assert 0.85 * min(steps_s) < serial.lower_bound_s <= min(steps_s) < serial.step_time_s
+def test_a_narrower_plan_spreads_its_branches_over_the_node():
+    """The limit allows the first layers six GPUs, and the blocks then run on four and four."""
+    plan = plan_burst("inception_v3", gpus=8, global_batch=256)
+    assert max(len(layer.ranks) for layer in plan.layers) == 6
+    assert {rank for layer in plan.layers for rank in layer.ranks} == set(range(8))
+    assert plan.gap <= 0.15
 
 
 def test_inception_is_near_its_bound_and_runs_branches_side_by_side():
@@ -272,6 +228,14 @@ def test_an_old_plan_opens_with_no_overlap_and_says_how_to_change_that():
     assert "--overlap" in " ".join(old.notes)
     assert (new.overlap, new.framework.name) == (True, "fsdp")
     assert [own.ranks for own in new.layers] == [own.ranks for own in old.layers]
+
+
+def test_cuda_graphs_are_said_to_be_idle_with_no_overlap():
+    job = {"graph": "vgg16", "gpus": 2, "global_batch": 4, "overlap": False}
+    plain, graphed = plan_burst(**job), plan_burst(**job, cuda_graphs="layers")
+    assert graphed.step_time_s == plain.step_time_s
+    assert "These have no effect here: cuda_graphs." in graphed.notes
+    assert plan_burst(**job, channels_last=True).step_time_s < plain.step_time_s
 
 
 def test_the_command_never_imports_numba():

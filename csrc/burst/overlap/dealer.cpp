@@ -1,158 +1,350 @@
 #include "burst/overlap/dealer.hpp"
 
+#include <numeric>
 #include <utility>
 
 #include "burst/costs.hpp"
-#include "burst/overlap/stages.hpp"
 
 namespace shardwright::burst {
 namespace {
 
-/// A larger block runs its branches one after another.
-constexpr Index most_tasks = 200;
-constexpr Index most_rounds = 6;
-constexpr double promising = 1.15;
+constexpr Index most_lanes = Branches::most_lanes;
+constexpr Index most_rounds = 4;
+/// A shorter path or a lighter lane counts a little by itself, as a second move may need it.
+constexpr double relief = 0.02;
+/// A start that takes this many times as long as the best deal so far is not followed.
+constexpr double hopeless = 1.4;
+
+using Halves = std::pair<Index, Index>;
+
+/// When each half of a lane is next free.
+struct Streams {
+    Seconds free[2 * Branches::most_whole] = {};
+
+    Seconds of(Halves a) const { return std::max(free[a.first], free[a.second]); }
+
+    /// These give the finish.
+    Seconds run(Seconds ready, Seconds duration, Halves a) {
+        return free[a.first] = free[a.second] = std::max(ready, of(a)) + duration;
+    }
+    Seconds run(Seconds ready, Seconds duration, Halves a, Halves b) {
+        return free[b.first] = free[b.second] = run(std::max(ready, of(b)), duration, a);
+    }
+};
+
+/// Times a block on given lanes, as `Replay` would.
+class Timer {
+  public:
+    Timer(const Branches& branches, Blend blend)
+        : branches_(branches),
+          blend_(blend),
+          tasks_(branches.own.size()),
+          moves_(branches.edges.size()),
+          sends_(branches.edges.size()) {
+        for (std::size_t at = 0; at < tasks_.size(); ++at) {
+            for (Index lane = 0; lane < branches.lanes; ++lane) {
+                tasks_[at].times[lane] = blend.both(branches.own[at][lane]);
+            }
+        }
+        for (const Branches::Edge& edge : branches.edges) ++tasks_[edge.dst].end_input;
+        for (std::size_t at = 1; at < tasks_.size(); ++at) {
+            tasks_[at].first_input = tasks_[at - 1].end_input;
+            tasks_[at].end_input += tasks_[at].first_input;
+        }
+    }
+
+    /// Fills in the deal's order and time, and gives its score. Gives up if that is sure to reach
+    /// `cutoff`.
+    Seconds score(Deal& deal, Seconds cutoff) {
+        Streams load;
+        for (std::size_t at = 0; at < tasks_.size(); ++at) {
+            Task& task = tasks_[at];
+            task.time = task.times[deal.lane[at]];
+            task.halves = branches_.halves(deal.lane[at]);
+            const auto [first, last] = task.halves;
+            load.free[first] += task.time;
+            if (last != first) load.free[last] += task.time;
+        }
+        const Seconds fullest = std::ranges::max(load.free);
+        if (fullest >= cutoff) return infinity;
+        const Seconds longest = find_releases(deal.lane), strain = relief * (fullest + longest);
+        if (std::max(fullest, longest) + strain >= cutoff) return infinity;
+        sort_by_urgency(deal.order);
+        share_sends(deal);
+        for (Pace pace : {by_device, by_host}) {
+            deal.time.forward[pace] = forward(deal, pace);
+            deal.time.backward[pace] = backward(deal, pace);
+        }
+        return blend_.both(deal.time) + strain;
+    }
+
+  private:
+    struct Task {
+        /// On each lane, and on its own.
+        Seconds times[most_lanes] = {}, time = 0;
+        Halves halves;
+        Index first_input = 0, end_input = 0;
+        /// The longest paths, with moves: to its finish, and from its start.
+        Seconds top = 0, bottom = 0;
+        /// Those before the last move ahead of it, and from the first move after it.
+        Seconds release = 0, delivery = 0;
+        /// The edges that send its output, one for each lane that needs it.
+        Index sends[most_lanes] = {}, send_count = 0;
+        Seconds ready = 0, arrival[most_lanes] = {};
+    };
+
+    Seconds both_ways(Index edge) const {
+        return moves_[edge] * (1 + branches_.edges[edge].returns);
+    }
+
+    /// Gives the longest path.
+    Seconds find_releases(const std::vector<Index>& lane) {
+        for (Task& task : tasks_) {
+            Seconds start = 0, release = 0;
+            for (Index at = task.first_input; at < task.end_input; ++at) {
+                const Branches::Edge& edge = branches_.edges[at];
+                moves_[at] = edge.move[lane[edge.src] * most_lanes + lane[edge.dst]];
+                const Seconds arrival = tasks_[edge.src].top + both_ways(at);
+                start = std::max(start, arrival);
+                release = std::max(release, moves_[at] > 0 ? arrival : tasks_[edge.src].release);
+            }
+            task.top = start + task.time;
+            task.release = release;
+        }
+        return tasks_.back().top;
+    }
+
+    /// Tasks that another lane waits for go first, and those that wait for one go last. Backward
+    /// runs the order in reverse, where the two change places.
+    void sort_by_urgency(std::vector<Index>& order) {
+        for (Task& task : tasks_) task.bottom = task.delivery = 0;
+        for (Index at = std::ssize(moves_) - 1; at >= 0; --at) {
+            Task& source = tasks_[branches_.edges[at].src];
+            const Task& reader = tasks_[branches_.edges[at].dst];
+            const Seconds rest = both_ways(at) + reader.bottom;
+            source.bottom = std::max(source.bottom, source.time + rest);
+            source.delivery = std::max(source.delivery, moves_[at] > 0 ? rest : reader.delivery);
+        }
+        const auto key = [&](Index at) {
+            return std::pair(branches_.bucket[at], tasks_[at].release - tasks_[at].delivery);
+        };
+        order.resize(tasks_.size());
+        order[0] = 0;
+        for (Index at = 1; at < std::ssize(order); ++at) {
+            Index turn = at;
+            for (; turn > 1 && key(at) < key(order[turn - 1]); --turn)
+                order[turn] = order[turn - 1];
+            order[turn] = at;
+        }
+    }
+
+    void share_sends(const Deal& deal) {
+        for (Task& task : tasks_) task.send_count = 0;
+        for (Index reader : deal.order) {
+            for (Index at = tasks_[reader].first_input; at < tasks_[reader].end_input; ++at) {
+                Task& source = tasks_[branches_.edges[at].src];
+                sends_[at] = moves_[at] > 0;
+                for (Index other : std::span(source.sends, source.send_count)) {
+                    if (deal.lane[branches_.edges[other].dst] == deal.lane[reader]) sends_[at] = 0;
+                }
+                if (sends_[at]) source.sends[source.send_count++] = at;
+            }
+        }
+    }
+
+    Seconds forward(const Deal& deal, Pace pace) {
+        Streams compute, link;
+        Seconds done = 0;
+        for (Index at : deal.order) {
+            Task& task = tasks_[at];
+            const Index lane = deal.lane[at];
+            Seconds ready = 0;
+            for (Index edge = task.first_input; edge < task.end_input; ++edge) {
+                ready = std::max(ready, tasks_[branches_.edges[edge].src].arrival[lane]);
+            }
+            done = compute.run(ready, branches_.own[at][lane].forward[pace], task.halves);
+            std::ranges::fill(task.arrival, done);
+            for (Index edge : std::span(task.sends, task.send_count)) {
+                const Index reader = branches_.edges[edge].dst;
+                task.arrival[deal.lane[reader]] =
+                    link.run(done, moves_[edge], task.halves, tasks_[reader].halves);
+            }
+        }
+        return done;
+    }
+
+    Seconds backward(const Deal& deal, Pace pace) {
+        Streams compute, link;
+        Seconds done = 0;
+        for (Task& task : tasks_) task.ready = 0;
+        for (auto at = deal.order.rbegin(); at != deal.order.rend(); ++at) {
+            const Task& task = tasks_[*at];
+            const Seconds duration = branches_.own[*at][deal.lane[*at]].backward[pace];
+            done = compute.run(task.ready, duration, task.halves);
+            for (Index edge = task.first_input; edge < task.end_input; ++edge) {
+                Task& source = tasks_[branches_.edges[edge].src];
+                Seconds arrival = done;
+                if (sends_[edge] && branches_.edges[edge].returns) {
+                    arrival = link.run(done, moves_[edge], task.halves, source.halves);
+                }
+                source.ready = std::max(source.ready, arrival);
+            }
+        }
+        return done;
+    }
+
+    const Branches& branches_;
+    Blend blend_;
+    std::vector<Task> tasks_;
+    /// For each edge: its time one way, and whether no earlier send brings its tensor.
+    std::vector<Seconds> moves_;
+    std::vector<Index> sends_;
+};
+
+std::vector<Index> range(Index first, Index end) {
+    std::vector<Index> all(end - first);
+    std::iota(all.begin(), all.end(), first);
+    return all;
+}
+
+/// A local search that gives one path at a time its best lanes.
+class Descent {
+  public:
+    Descent(const Branches& branches, Blend blend, Index join_lane, Work& work)
+        : branches_(branches),
+          blend_(blend),
+          join_lane_(join_lane),
+          work_(work),
+          timer_(branches, blend) {
+        find_paths();
+    }
+
+    /// Single moves can lead away from a deal that needs several, so there are a few starts.
+    Deal run() {
+        const Index whole = branches_.whole, lanes = branches_.lanes;
+        Scored best = descend(scored(balanced({0})), whole);
+        const auto start_on = [&](std::vector<Index> among, Index movable) {
+            Scored found = scored(balanced(among));
+            if (found.score > hopeless * best.score) return;
+            found = descend(std::move(found), movable);
+            if (improves(found.score, best.score)) best = std::move(found);
+        };
+        if (whole > 1) start_on(range(0, whole), whole);
+        if (lanes > whole) start_on(range(whole, lanes), lanes);
+        if (lanes > whole && whole > 1) start_on({0, lanes - 2, lanes - 1}, lanes);
+        return best.deal;
+    }
+
+  private:
+    struct Scored {
+        Deal deal;
+        Seconds score;
+    };
+
+    /// Each task is on one. The longest come first.
+    void find_paths() {
+        const Index join = std::ssize(branches_.own) - 1;
+        std::vector<Index> path_of(join, none);
+        std::vector<std::vector<Index>> paths;
+        for (auto edge = branches_.edges.begin(); edge->dst < join; ++edge) {
+            const Index before = path_of[edge->src];
+            if (path_of[edge->dst] != none) continue;
+            if (before != none && paths[before].back() == edge->src) {
+                path_of[edge->dst] = before;
+            } else if (std::next(edge)->dst != edge->dst) {
+                path_of[edge->dst] = paths.size();
+                paths.emplace_back();
+            }
+            if (path_of[edge->dst] != none) paths[path_of[edge->dst]].push_back(edge->dst);
+        }
+        for (std::vector<Index>& path : paths) {
+            Seconds length = 0;
+            for (Index task : path) length += blend_.both(branches_.own[task][0]);
+            paths_.emplace(length, std::move(path));
+        }
+    }
+
+    /// Whole paths, each on that of the lanes `among` which would finish it first.
+    std::vector<Index> balanced(const std::vector<Index>& among) const {
+        std::vector<Seconds> load(branches_.lanes);
+        std::vector<Index> lane(branches_.own.size());
+        for (const auto& [_, path] : paths_) {
+            const auto finish = [&](Index own) {
+                Seconds time = load[own];
+                for (Index task : path) time += blend_.both(branches_.own[task][own]);
+                return time;
+            };
+            Index first = std::ranges::min(among, {}, finish);
+            if (finish(first) == infinity) first = 0;
+            load[first] = finish(first);
+            for (Index task : path) lane[task] = first;
+        }
+        return lane;
+    }
+
+    Scored scored(std::vector<Index> lane) {
+        lane.back() = join_lane_;
+        Deal deal{std::move(lane), {}, {}};
+        const Seconds score = timer_.score(deal, infinity);
+        return {std::move(deal), score};
+    }
+
+    /// Moves paths among the first so many `lanes`.
+    Scored descend(Scored best, Index lanes) {
+        std::size_t unchanged = 0;
+        for (Index round = 0; round < most_rounds; ++round) {
+            for (const auto& [_, path] : paths_) {
+                if (unchanged++ == paths_.size()) break;
+                if (move(path, lanes, best.deal, best.score)) unchanged = 1;
+            }
+            if (unchanged > paths_.size()) break;
+        }
+        return best;
+    }
+
+    /// Tries the path with some first tasks on the fork's lane, some last ones on the join's, and
+    /// the others together on any lane. Gives whether that helped.
+    bool move(const std::vector<Index>& path, Index lanes, Deal& best, Seconds& least) {
+        const Seconds before = least;
+        // Of whole lanes that are still empty, the first stands for all.
+        if (lanes == branches_.whole) lanes = std::min(lanes, std::ranges::max(best.lane) + 2);
+        const Index count = path.size();
+        tried_.lane = best.lane;
+        for (Index first = 0; first <= count; ++first) {
+            for (Index end = first; end <= count; ++end) {
+                for (Index lane = 0; lane < lanes; ++lane) {
+                    const bool is_new = end > first ? lane != 0 && lane != join_lane_
+                                                    : lane == 0 && (join_lane_ != 0 || first == 0);
+                    if (!is_new) continue;
+                    for (Index at = 0; at < count; ++at) {
+                        tried_.lane[path[at]] = at < first ? 0 : at < end ? lane : join_lane_;
+                    }
+                    if (const Seconds score = timer_.score(tried_, least); improves(score, least)) {
+                        least = score;
+                        best = tried_;
+                    }
+                    work_.spend(8 * branches_.own.size());
+                }
+            }
+        }
+        return least < before;
+    }
+
+    const Branches& branches_;
+    Blend blend_;
+    Index join_lane_;
+    Work& work_;
+    Timer timer_;
+    std::multimap<Seconds, std::vector<Index>, std::greater<>> paths_;
+    Deal tried_;
+};
 
 }  // namespace
 
-Dealer::Dealer(const Step& step, Block of, Index room)
-    : block(of), step_(step), room_(room), first_edge_(step.graph.first_input(of.fork + 1)) {
-    const Graph& graph = step.graph;
-    for (Index task = block.fork + 1; task < block.join && block.size() <= most_tasks; ++task) {
-        const auto feeds = [&](const std::vector<Index>& path) {
-            return std::ranges::any_of(graph.outputs(block.fork + path.back()),
-                                       [&](Index edge) { return graph.dst(edge) == task; });
-        };
-        const auto path = std::ranges::find_if(paths_, feeds);
-        (path == paths_.end() ? paths_.emplace_back() : *path).push_back(task - block.fork);
-    }
-}
-
-Dealer::Deal Dealer::deal(std::span<const Index> choice, Blend blend, Work& work) {
-    const std::vector<Index> together(choice.size());
-    prepare(choice);
-    if (firsts_.size() < 2) return {together, 1};
-    weigh(choice, blend);
-    auto [known, is_new] = lanes_of_choice_[blend].try_emplace({choice.begin(), choice.end()});
-    if (is_new) {
-        const Seconds reached = improve(known->second = together, work);
-        // Single moves can lead away from a plan that needs several.
-        if (std::vector<Index> other = balanced(); time(other) < promising * reached) {
-            if (improves(improve(other, work), reached)) known->second = other;
-        }
-    }
-    const Seconds before = time(together), after = time(known->second);
-    if (!improves(after, before)) return {together, 1};
-    Deal found{known->second, after / before};
-    for (Index& lane : found.first_rank) lane = firsts_[lane];
-    return found;
-}
-
-void Dealer::prepare(std::span<const Index> choice) {
-    const Graph& graph = step_.graph;
-    Index width = 1;
-    for (Index at = 1; at <= block.size(); ++at) {
-        width = std::max(width, graph.width(block.fork + at, choice[at]));
-    }
-    firsts_.clear();
-    for (Index first = 0; std::ssize(firsts_) < most_lanes && first + width <= room_;) {
-        firsts_.push_back(first);
-        first = aligned(graph, first + width, width);
-    }
-    moves_.resize((graph.first_input(block.join + 1) - first_edge_) * most_lanes * most_lanes);
-    for (Index edge = first_edge_; edge < graph.first_input(block.join + 1); ++edge) {
-        const Index made = choice[graph.src(edge) - block.fork];
-        const Index read = choice[graph.dst(edge) - block.fork];
-        for (std::size_t from = 0; from < firsts_.size(); ++from) {
-            for (std::size_t to = 0; to < firsts_.size(); ++to) {
-                moves_[((edge - first_edge_) * most_lanes + from) * most_lanes + to] =
-                    graph.transfer(edge, made, firsts_[from], read, firsts_[to]);
-            }
-        }
-    }
-}
-
-void Dealer::weigh(std::span<const Index> choice, Blend blend) {
-    own_.assign(choice.size(), 0);
-    for (Index at = 1; at <= block.size(); ++at) {
-        own_[at] = blend.both(step_.passes(block.fork + at, choice[at]));
-    }
-}
-
-/// Whole paths, the longest first, each on the lane that has least.
-std::vector<Index> Dealer::balanced() const {
-    std::multimap<Seconds, const std::vector<Index>*, std::greater<>> by_length;
-    for (const std::vector<Index>& path : paths_) {
-        Seconds length = 0;
-        for (Index task : path) length += own_[task];
-        by_length.emplace(length, &path);
-    }
-    std::vector<Seconds> load(firsts_.size());
-    std::vector<Index> lane(own_.size());
-    for (const auto& [length, path] : by_length) {
-        const auto lightest = std::ranges::min_element(load);
-        *lightest += length;
-        for (Index task : *path) lane[task] = lightest - load.begin();
-    }
-    return lane;
-}
-
-/// Gives the rest of a path another lane, or else any run of its tasks, while that helps.
-Seconds Dealer::improve(std::vector<Index>& best, Work& work) {
-    Seconds least = time(best);
-    for (Index round = 0; round < most_rounds; ++round) {
-        if (!move_once(best, least, false, work) && !move_once(best, least, true, work)) break;
-    }
-    return least;
-}
-
-/// Makes the best move of a run of tasks that ends its path, or with `inner` that does not.
-bool Dealer::move_once(std::vector<Index>& best, Seconds& least, bool inner, Work& work) {
-    std::vector<Index> leader, tried;
-    // Of the lanes that are still empty, the first stands for all.
-    const Index lanes = std::min<Index>(firsts_.size(), std::ranges::max(best) + 2);
-    for (const std::vector<Index>& path : paths_) {
-        const auto last = inner ? path.rend() : path.rbegin() + 1;
-        for (auto end = path.rbegin() + inner; end != last; ++end) {
-            for (Index lane = 0; lane < lanes; ++lane) {
-                if (inner && best[*end] == lane) continue;
-                tried = best;
-                for (auto task = end; task != path.rend(); ++task) {
-                    if (std::exchange(tried[*task], lane) == lane) continue;
-                    if (const Seconds seconds = time(tried); improves(seconds, least)) {
-                        least = seconds;
-                        leader = tried;
-                    }
-                }
-                work.spend(16 * (path.rend() - end) * own_.size());
-            }
-        }
-    }
-    if (!leader.empty()) best = leader;
-    return !leader.empty();
-}
-
-/// Backward mirrors forward, so one pass with the times of both stands for the two.
-Seconds Dealer::time(const std::vector<Index>& lane) {
-    const Graph& graph = step_.graph;
-    Seconds compute[most_lanes] = {}, link[most_lanes] = {};
-    ready_.assign(lane.size(), 0);
-    for (Index at = 0; at <= block.size(); ++at) {
-        const Index from = lane[at];
-        const Seconds done = compute[from] = std::max(ready_[at], compute[from]) + own_[at];
-        Seconds sent[most_lanes] = {};
-        for (Index edge : graph.outputs(block.fork + at)) {
-            const Index reader = graph.dst(edge) - block.fork, to = lane[reader];
-            const Seconds move =
-                moves_[((edge - first_edge_) * most_lanes + from) * most_lanes + to];
-            if (move > 0 && sent[to] == 0) {
-                sent[to] = link[from] = link[to] = std::max({done, link[from], link[to]}) + move;
-            }
-            ready_[reader] = std::max(ready_[reader], move > 0 ? sent[to] : done);
-        }
-    }
-    // Relief for the first lane counts a little, as a second move may need it.
-    return ready_.back() + 0.02 * compute[0];
+const Deal& Dealer::deal(const Branches& branches, Blend blend, Index join_lane, Work& work) {
+    const std::pair key(blend, join_lane);
+    if (const auto known = deals_.find(key); known != deals_.end()) return known->second;
+    return deals_[key] = Descent(branches, blend, join_lane, work).run();
 }
 
 }  // namespace shardwright::burst

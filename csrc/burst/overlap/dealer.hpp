@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <map>
 #include <vector>
 
@@ -8,46 +9,57 @@
 
 namespace shardwright::burst {
 
-/// Deals the branches of one block out to lanes, each of which has ranks of its own below `room`.
-/// A lane is as wide as the widest task between the fork and the join. Each task starts at its
-/// lane's first rank, and those two at the first lane's, which is rank 0.
-class Dealer {
-  public:
-    static constexpr Index most_lanes = 4;
+/// A block with its choices made, and lanes to run on. Tasks count from the fork, which is on the
+/// first lane.
+///
+/// The whole lanes come first. They may be followed by the two halves of each, on which a task
+/// takes half the GPUs. Each half has a compute stream and a link, and a whole lane takes both.
+struct Branches {
+    static constexpr Index most_whole = 4, most_halved = 2, most_lanes = 3 * most_halved;
 
-    Dealer(const Step& step, Block block, Index room);
+    struct Edge {
+        Index src, dst, returns;
+        /// One way: [the source's lane, the reader's].
+        std::array<Seconds, most_lanes * most_lanes> move;
 
-    const Block block;
-
-    bool has_branches() const { return paths_.size() > 1; }
-
-    struct Deal {
-        /// Of each task from the fork to the join.
-        std::vector<Index> first_rank;
-        /// The block's time over that with everything at rank 0; at most 1.
-        double share;
+        auto operator<=>(const Edge&) const = default;
     };
 
-    /// `choice` runs from the fork to the join.
-    Deal deal(std::span<const Index> choice, Blend blend, Work& work);
+    Index whole, lanes;
+    /// [task, lane]; `infinity` where it cannot run. The fork and the join take no time.
+    std::vector<std::array<Paced, most_lanes>> own;
+    std::vector<Index> bucket;
+    /// Sorted by `dst`.
+    std::vector<Edge> edges;
+
+    /// The first and the last half that a lane takes.
+    std::pair<Index, Index> halves(Index lane) const {
+        if (lane < whole) return {2 * lane, 2 * lane + 1};
+        return {lane - whole, lane - whole};
+    }
+
+    auto operator<=>(const Branches&) const = default;
+};
+
+/// A way to run a block. Both lists run from the fork to the join.
+struct Deal {
+    std::vector<Index> lane, order;
+    Paced time;
+};
+
+/// Deals the branches of a block out to its lanes, and orders them. It remembers what it found.
+class Dealer {
+  public:
+    /// The best found at that blend, with the join on the first lane or the second.
+    const Deal& deal(const Branches& branches, Blend blend, Index join_lane, Work& work);
 
   private:
-    void prepare(std::span<const Index> choice);
-    void weigh(std::span<const Index> choice, Blend blend);
-    std::vector<Index> balanced() const;
-    Seconds improve(std::vector<Index>& lane, Work& work);
-    bool move_once(std::vector<Index>& lane, Seconds& least, bool inner, Work& work);
-    Seconds time(const std::vector<Index>& lane);
+    std::map<std::pair<Blend, Index>, Deal> deals_;
+};
 
-    const Step& step_;
-    Index room_, first_edge_;
-    /// Tasks, counted from the fork, each of which reads the one before.
-    std::vector<std::vector<Index>> paths_;
-    std::map<Blend, std::map<std::vector<Index>, std::vector<Index>>> lanes_of_choice_;
-
-    std::vector<Index> firsts_;
-    /// For each task; and [edge, the source's lane, the reader's].
-    std::vector<Seconds> own_, ready_, moves_;
+/// Equal blocks share a dealer, within a graph and between the tables of one search.
+struct Dealers {
+    std::map<Branches, Dealer> of_block;
 };
 
 }  // namespace shardwright::burst

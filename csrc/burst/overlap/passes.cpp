@@ -14,7 +14,8 @@ constexpr Index most_gpus = 1 << 22;
 void check_passes(std::span<const Passes> table, std::span<const Index> bucket) {
     for (std::size_t cell = 0; cell < table.size(); ++cell) {
         const Passes& p = table[cell];
-        for (double amount : {p.forward[0], p.forward[1], p.backward[0], p.backward[1], p.sync,
+        const auto& [forward, backward] = p.paced;
+        for (double amount : {forward[0], forward[1], backward[0], backward[1], p.sync,
                               p.sync_latency, p.last_sync, p.update, p.held}) {
             if (!(amount >= 0 && amount <= most)) {
                 reject("entry ", cell, " of passes holds ", amount, "; it must be from 0 to 1e100");

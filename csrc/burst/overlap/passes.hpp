@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <span>
 
 #include "burst/tables.hpp"
@@ -9,10 +10,34 @@ namespace shardwright::burst {
 /// Who sets a pass's pace. A pass takes the longer of its two replays.
 enum Pace { by_device, by_host };
 
-/// What one task costs each of its GPUs. `Passes` in kernels/overlap.py explains the fields.
-struct Passes {
+/// The times of the two passes, at each `Pace`.
+struct Paced {
     Seconds forward[2];
     Seconds backward[2];
+
+    static constexpr Paced never() { return {{infinity, infinity}, {infinity, infinity}}; }
+
+    Seconds slower() const { return std::ranges::max(forward) + std::ranges::max(backward); }
+
+    Paced with(Paced other, auto combine) const {
+        for (Pace pace : {by_device, by_host}) {
+            other.forward[pace] = combine(forward[pace], other.forward[pace]);
+            other.backward[pace] = combine(backward[pace], other.backward[pace]);
+        }
+        return other;
+    }
+
+    Paced& operator+=(const Paced& other) { return *this = with(other, std::plus{}); }
+    Paced operator*(double by) const { return with({{by, by}, {by, by}}, std::multiplies{}); }
+    friend Paced min(const Paced& a, const Paced& b) { return a.with(b, std::ranges::min); }
+    friend Paced max(const Paced& a, const Paced& b) { return a.with(b, std::ranges::max); }
+
+    auto operator<=>(const Paced&) const = default;
+};
+
+/// What one task costs each of its GPUs. `Passes` in kernels/overlap.py explains the fields.
+struct Passes {
+    Paced paced;
     Seconds sync, sync_latency, last_sync, update;
     Bytes held;
     double amplification;
@@ -54,13 +79,13 @@ struct Ceilings {
     }
 };
 
-/// The host's share in a blend of the two paces. No pass is shorter than any blend of it.
+/// The host's share in a blend of the two paces, for each pass. No pass is shorter than any blend.
 struct Blend {
     double forward_host, backward_host;
 
-    Seconds forward(const Passes& p) const { return mix(p.forward, forward_host); }
-    Seconds backward(const Passes& p) const { return mix(p.backward, backward_host); }
-    Seconds both(const Passes& p) const { return forward(p) + backward(p); }
+    Seconds forward(const Paced& p) const { return mix(p.forward, forward_host); }
+    Seconds backward(const Paced& p) const { return mix(p.backward, backward_host); }
+    Seconds both(const Paced& p) const { return forward(p) + backward(p); }
     auto operator<=>(const Blend&) const = default;
 
   private:

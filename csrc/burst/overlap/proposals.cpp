@@ -1,10 +1,11 @@
 #include "burst/overlap/proposals.hpp"
 
+#include <numeric>
+#include <optional>
 #include <set>
 
-#include "burst/blocks.hpp"
 #include "burst/costs.hpp"
-#include "burst/overlap/dealer.hpp"
+#include "burst/overlap/lanes.hpp"
 #include "burst/overlap/replay.hpp"
 #include "burst/sequential.hpp"
 #include "common/errors.hpp"
@@ -22,41 +23,59 @@ struct Guess {
 constexpr Guess guesses[] = {{{0, 0}, 0.02},     {{0, 0}, 1},          {{0.5, 0.5}, 0.3},
                              {{0.8, 0.8}, 0.02}, {{0.95, 0.95}, 0.02}, {{0.95, 0.95}, 1}};
 
-/// Past this many choices, the widths are chosen as if no branches ran side by side.
-constexpr Index most_choices_dealt = 64;
 /// Stages are tried where the update and exposed reductions take at least this share of a step.
 constexpr double least_tail = 0.04;
 constexpr Index stages_for_time[] = {2, 3, 4, 6, 8};
 constexpr Index stages_for_memory[] = {2, 3, 4, 5, 6, 7, 8, 12, 16, 24, 32, 48, 64};
 
+/// For each edge, its part of a send, if all that read the same tensor have the same ranks.
+std::vector<double> send_shares(const Step& step) {
+    const auto tensor = step.gradients.tensor;
+    std::vector<double> shares;
+    for (Index edge = 0; edge < std::ssize(tensor); ++edge) {
+        const auto is_alike = [&](Index other) { return tensor[other] == tensor[edge]; };
+        const auto outputs = step.graph.outputs(step.graph.src(edge));
+        shares.push_back(1.0 / std::ranges::count_if(outputs, is_alike));
+    }
+    return shares;
+}
+
 class Proposer {
   public:
-    Proposer(const Step& step, std::span<Seconds> own, Bytes most_held, Seconds cutoff, Work& work)
+    Proposer(const Step& step, Index room, std::span<Seconds> own, Bytes most_held, Seconds cutoff,
+             Work& work)
         : step_(step),
           graph_(step.graph),
+          room_(room),
           own_(own),
           most_held_(most_held),
           cutoff_(cutoff),
           work_(work),
-          replay_(step.graph, step.gradients) {}
+          replay_(step.graph, step.gradients),
+          send_shares_(send_shares(step)) {}
 
-    void run(Index room, std::span<const double> limits, std::int64_t work_cap) {
+    void run(std::span<const double> limits, std::int64_t work_cap, Dealers& dealers) {
         // A guess gives the same choices under any limit that those choices meet.
         std::vector<double> reached(std::size(guesses), infinity);
         bool is_first = true;
-        if (work_cap > 0) find_branches(room);
+        if (work_cap > 0) lanes_.emplace(step_, room_, dealers, work_);
         for (double limit : limits) {
             const Ceilings ceilings{limit, most_held_};
-            if (critical_path(ceilings) >= cutoff_) return;
+            const auto is_allowed = [&](Index task, Index choice) {
+                return ceilings.allow(step_.passes(task, choice));
+            };
+            if (least_passes(is_allowed) >= cutoff_) return;
             for (std::size_t at = 0; at < reached.size(); ++at) {
                 if (!is_first && reached[at] <= limit) continue;
                 if (work_.spent() > work_cap && !(is_first && (at == 0 || work_cap == 0))) return;
-                Placement placement{choose(at, ceilings), {}};
+                Placement placement{choose(at, ceilings), std::vector<Index>(graph_.tasks()), {}};
                 if (placement.choice.empty()) continue;
-                placement.first.resize(graph_.tasks());
+                placement.order = placement.first;
+                std::iota(placement.order.begin(), placement.order.end(), 0);
                 reached[at] = amplification(placement);
+                if (seen_.contains(placement) || !has_a_chance(placement, ceilings)) continue;
                 try_out(placement, work_cap > 0);
-                try_out(side_by_side(placement, guesses[at].blend), work_cap > 0);
+                if (lanes_) try_out(lanes_->side_by_side(placement), true);
             }
             is_first = false;
         }
@@ -65,62 +84,57 @@ class Proposer {
     std::vector<Proposal> found;
 
   private:
-    /// With every task at its fastest, and nothing to wait for but its inputs.
-    Seconds critical_path(Ceilings ceilings) const {
-        Seconds longest = 0;
-        for (Blend blend : {Blend{0, 0}, Blend{1, 1}}) {
-            std::vector<Seconds> finish(graph_.tasks());
-            for (Index task = 0; task < graph_.tasks(); ++task) {
-                Seconds least = infinity;
-                for (Index choice = 0; choice < graph_.choices(); ++choice) {
-                    const Passes& passes = step_.passes(task, choice);
-                    if (ceilings.allow(passes)) least = std::min(least, blend.both(passes));
-                }
-                finish[task] += least;
-                for (Index edge : graph_.outputs(task)) {
-                    finish[graph_.dst(edge)] = std::max(finish[graph_.dst(edge)], finish[task]);
-                }
+    /// With every task at the fastest of the choices that it `may_have`, along the longest path or
+    /// spread over all the room.
+    Seconds least_passes(auto may_have) const {
+        std::vector<Paced> finish(graph_.tasks());
+        Paced area{};
+        for (Index task = 0; task < graph_.tasks(); ++task) {
+            Paced least = Paced::never(), least_area = least;
+            for (Index choice = 0; choice < graph_.choices(); ++choice) {
+                if (!may_have(task, choice)) continue;
+                const Paced& own = step_.passes(task, choice).paced;
+                least = min(least, own);
+                least_area = min(least_area, own * graph_.width(task, choice));
             }
-            longest = std::max(longest, finish.back());
+            area += least_area;
+            finish[task] += least;
+            for (Index edge : graph_.outputs(task)) {
+                finish[graph_.dst(edge)] = max(finish[graph_.dst(edge)], finish[task]);
+            }
         }
-        return longest;
+        return max(finish.back(), area * (1.0 / room_)).slower();
     }
 
-    void find_branches(Index room) {
-        for (Block block : cut_into_blocks(graph_)) {
-            if (Dealer dealer(step_, block, room); dealer.has_branches())
-                dealers_.push_back(dealer);
-        }
+    /// Whether lanes, or halves of them, could bring it under the cutoff.
+    bool has_a_chance(const Placement& placement, Ceilings ceilings) const {
+        const auto may_have = [&](Index task, Index choice) {
+            return graph_.width(task, choice) <= graph_.width(task, placement.choice[task]) &&
+                   ceilings.allow(step_.passes(task, choice));
+        };
+        return least_passes(may_have) < cutoff_;
     }
 
     /// [task, choice]. A block's tasks share what its branches would gain side by side.
-    std::vector<Seconds> guessed_times(Guess guess) {
+    std::vector<Seconds> guessed_times(Guess guess, Ceilings loosest) {
         std::vector<double> share(step_.table.size(), 1);
-        const Index choices = graph_.choices();
-        for (Index choice = 0; choice < choices && choices <= most_choices_dealt; ++choice) {
-            for (Dealer& dealer : dealers_) {
-                const std::vector<Index> alike(dealer.block.size() + 2, choice);
-                const double own = dealer.deal(alike, guess.blend, work_).share;
-                for (Index task = dealer.block.fork + 1; task < dealer.block.join; ++task) {
-                    share[task * choices + choice] = own;
-                }
-            }
-        }
+        if (lanes_) share = lanes_->shares(guess.blend, loosest);
         for (std::size_t cell = 0; cell < share.size(); ++cell) {
             const Passes& p = step_.table[cell];
-            share[cell] *= guess.blend.both(p);
+            share[cell] *= guess.blend.both(p.paced);
             share[cell] += guess.exposed_sync * (p.sync + p.last_sync) + p.update;
         }
         return share;
     }
 
     std::vector<Index> choose(std::size_t guess, Ceilings ceilings) {
-        if (guessed_[guess].empty()) guessed_[guess] = guessed_times(guesses[guess]);
+        // The limits fall, so the first call has the loosest.
+        if (guessed_[guess].empty()) guessed_[guess] = guessed_times(guesses[guess], ceilings);
         for (std::size_t cell = 0; cell < own_.size(); ++cell) {
             own_[cell] = ceilings.allow(step_.table[cell]) ? guessed_[guess][cell] : infinity;
         }
         try {
-            return choose_sequential(graph_, work_).choice;
+            return choose_sequential(graph_, work_, send_shares_).choice;
         } catch (const InvalidArray&) {  // its few tries on a tangled graph were all forbidden
             return {};
         }
@@ -132,16 +146,6 @@ class Proposer {
             highest = std::max(highest, step_.passes(task, placement.choice[task]).amplification);
         }
         return highest;
-    }
-
-    Placement side_by_side(Placement placement, Blend blend) {
-        for (Dealer& dealer : dealers_) {
-            const auto [fork, join] = dealer.block;
-            const auto choice = std::span(placement.choice).subspan(fork, join - fork + 1);
-            std::ranges::copy(dealer.deal(choice, blend, work_).first_rank,
-                              placement.first.begin() + fork);
-        }
-        return placement;
     }
 
     void try_out(const Placement& placement, bool in_stages_too) {
@@ -195,7 +199,7 @@ class Proposer {
         for (Index edge = 0; edge < graph_.first_input(graph_.tasks()); ++edge) {
             sends_.push_back(step_.one_way(edge, transfer(graph_, placement, edge)));
         }
-        const Outcome outcome = replay_.run(tasks_, sends_);
+        const Outcome outcome = replay_.run(tasks_, sends_, placement.order);
         work_.spend(graph_.tasks() * 64);
         if (meets(floor, outcome.passes) && outcome.step < cutoff_ && outcome.held <= most_held_) {
             found.push_back({outcome.step, placement});
@@ -205,12 +209,14 @@ class Proposer {
 
     const Step& step_;
     const Graph& graph_;
+    Index room_;
     std::span<Seconds> own_;
     Bytes most_held_;
     Seconds cutoff_;
     Work& work_;
     Replay replay_;
-    std::vector<Dealer> dealers_;
+    std::vector<double> send_shares_;
+    std::optional<Lanes> lanes_;
     std::vector<Seconds> guessed_[std::size(guesses)];
     std::set<Placement> seen_;
     std::vector<Assigned> tasks_;
@@ -221,7 +227,7 @@ class Proposer {
 
 Proposals propose(const Tables& tables, const Gradients& gradients, std::span<const Passes> passes,
                   Index room, std::span<const double> limits, Bytes most_held, Seconds cutoff,
-                  std::int64_t work_cap, Interrupt interrupt) {
+                  std::int64_t work_cap, Dealers& dealers, Interrupt interrupt) {
     if (room < 1 || room > tables.gpus) reject("room is ", room, "; it must be 1 to the GPUs");
     std::vector<Seconds> own(passes.size());
     Tables guessed = tables;
@@ -229,8 +235,8 @@ Proposals propose(const Tables& tables, const Gradients& gradients, std::span<co
     const Graph graph(guessed);
     const Step step{graph, gradients, passes};
     Work work(interrupt);
-    Proposer proposer(step, own, most_held, cutoff, work);
-    proposer.run(room, limits, work_cap);
+    Proposer proposer(step, room, own, most_held, cutoff, work);
+    proposer.run(limits, work_cap, dealers);
     std::ranges::stable_sort(proposer.found, {}, &Proposal::step);
     return {std::move(proposer.found), work.spent()};
 }

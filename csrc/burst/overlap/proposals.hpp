@@ -2,6 +2,7 @@
 
 #include <cstdint>
 
+#include "burst/overlap/dealer.hpp"
 #include "burst/overlap/stages.hpp"
 #include "common/interrupt.hpp"
 
@@ -24,8 +25,9 @@ struct Proposals {
 /// over, and by each of `limits`, which are on
 /// amplification and must fall. The GPUs only filter it, and only sound bounds skip a part of it,
 /// until `work_cap` is spent. With no work allowed, branches run one after another from rank 0.
+/// What `dealers` already know saves work, and changes nothing else.
 Proposals propose(const Tables& tables, const Gradients& gradients, std::span<const Passes> passes,
                   Index room, std::span<const double> limits, Bytes most_held, Seconds cutoff,
-                  std::int64_t work_cap, Interrupt interrupt);
+                  std::int64_t work_cap, Dealers& dealers, Interrupt interrupt);
 
 }  // namespace shardwright::burst

@@ -17,9 +17,11 @@ Seconds Replay::Stream::run(Seconds ready, Seconds duration, Lanes a, Lanes b) {
     return ready + duration;
 }
 
-Outcome Replay::run(std::span<const Assigned> tasks, std::span<const Seconds> sends) {
+Outcome Replay::run(std::span<const Assigned> tasks, std::span<const Seconds> sends,
+                    std::span<const Index> order) {
     tasks_ = tasks;
     sends_ = sends;
+    order_ = order.subspan(1, order.size() - 2);
     find_lanes();
     share_sends();
     close_buckets();
@@ -51,15 +53,18 @@ void Replay::find_lanes() {
 
 void Replay::share_sends() {
     sent_by_.resize(sends_.size());
-    for (Index task = 0; task < graph_.tasks(); ++task) {
-        const auto edges = graph_.outputs(task);
-        for (Index edge : edges) {
+    sent_from_.resize(tasks_.size());
+    for (std::vector<Index>& edges : sent_from_) edges.clear();
+    for (Index task : order_) {
+        for (Index edge = graph_.first_input(task); edge < graph_.first_input(task + 1); ++edge) {
             if (sends_[edge] == 0) continue;
-            sent_by_[edge] = *std::ranges::find_if(edges, [&](Index other) {
+            std::vector<Index>& sent = sent_from_[graph_.src(edge)];
+            const auto alike = std::ranges::find_if(sent, [&](Index other) {
                 return sends_[other] == sends_[edge] &&
                        gradients_.tensor[other] == gradients_.tensor[edge] &&
-                       lanes_[graph_.dst(other)] == lanes_[graph_.dst(edge)];
+                       lanes_[graph_.dst(other)] == lanes_[task];
             });
+            sent_by_[edge] = alike == sent.end() ? sent.emplace_back(edge) : *alike;
         }
     }
 }
@@ -74,7 +79,7 @@ void Replay::close_buckets() {
     };
     std::vector<Group> groups;
     reduces_.assign(tasks_.size(), 0);
-    for (Index task = 1; task + 1 < graph_.tasks(); ++task) {
+    for (Index task : order_) {
         auto group = std::ranges::find(groups, lanes_[task], &Group::lanes);
         if (group == groups.end()) group = groups.insert(group, {lanes_[task], task, task, 0});
         if (gradients_.bucket[group->closer] != gradients_.bucket[task]) {
@@ -97,19 +102,17 @@ void Replay::clear() {
 
 Seconds Replay::forward(Pace pace) {
     clear();
-    for (Index task = 1; task + 1 < graph_.tasks(); ++task) {
-        const Seconds done =
-            compute_.run(ready_[task], tasks_[task].passes->forward[pace], lanes_[task]);
+    for (Index task : order_) {
+        const Seconds duration = tasks_[task].passes->paced.forward[pace];
+        const Seconds done = compute_.run(ready_[task], duration, lanes_[task]);
+        for (Index edge : sent_from_[task]) {
+            arrival_[edge] = link_.run(done, sends_[edge], lanes_[task], lanes_[graph_.dst(edge)]);
+        }
         for (Index edge : graph_.outputs(task)) {
             const Index reader = graph_.dst(edge);
-            if (sends_[edge] == 0) {
-                arrival_[edge] = done;
-            } else if (sent_by_[edge] == edge) {
-                arrival_[edge] = link_.run(done, sends_[edge], lanes_[task], lanes_[reader]);
-            } else {
-                arrival_[edge] = arrival_[sent_by_[edge]];
-            }
-            ready_[reader] = std::max(ready_[reader], arrival_[edge]);
+            if (reader + 1 == graph_.tasks()) continue;
+            const Seconds arrival = sends_[edge] == 0 ? done : arrival_[sent_by_[edge]];
+            ready_[reader] = std::max(ready_[reader], arrival);
         }
     }
     return std::ranges::max(compute_.free);
@@ -117,9 +120,11 @@ Seconds Replay::forward(Pace pace) {
 
 Seconds Replay::backward(Pace pace) {
     clear();
-    for (Index task = graph_.tasks() - 2; task > 0; --task) {
+    for (auto turn = order_.rbegin(); turn != order_.rend(); ++turn) {
+        const Index task = *turn;
         const Lanes own = lanes_[task];
-        const Seconds done = compute_.run(ready_[task], tasks_[task].passes->backward[pace], own);
+        const Seconds done =
+            compute_.run(ready_[task], tasks_[task].passes->paced.backward[pace], own);
         for (Index edge = graph_.first_input(task); edge < graph_.first_input(task + 1); ++edge) {
             const Index source = graph_.src(edge);
             Seconds arrival = done;
@@ -167,7 +172,7 @@ std::vector<Seconds> replay_uniform(std::span<const Passes> passes, std::span<co
         for (Index task = 0; task < tasks; ++task) {
             assigned[task] = {&passes[task * steps.size() + choice], {0, 1}};
         }
-        steps[choice] = replay.run(assigned, sends).step;
+        steps[choice] = replay.run(assigned, sends, ends).step;
     }
     return steps;
 }

@@ -20,14 +20,16 @@ struct Outcome {
     Seconds passes;
 };
 
-/// Times placements of one graph, with its tasks in their own order, as the engine times the
-/// graph of planners/burst/overlap/lowering.py. Only the graph's edges are read.
+/// Times placements of one graph, as the engine times the graph of
+/// planners/burst/overlap/lowering.py. Only the graph's edges are read.
 class Replay {
   public:
     Replay(const Graph& graph, const Gradients& gradients) : graph_(graph), gradients_(gradients) {}
 
-    /// `sends` holds each edge's time, one way.
-    Outcome run(std::span<const Assigned> tasks, std::span<const Seconds> sends);
+    /// `sends` holds each edge's time, one way. `order` has the tasks from the source to the sink,
+    /// each after its inputs.
+    Outcome run(std::span<const Assigned> tasks, std::span<const Seconds> sends,
+                std::span<const Index> order);
 
   private:
     /// Lanes are runs of ranks that always work together.
@@ -58,11 +60,15 @@ class Replay {
     Gradients gradients_;
     std::span<const Assigned> tasks_;
     std::span<const Seconds> sends_;
+    /// Without the source and the sink.
+    std::span<const Index> order_;
 
     std::vector<Index> borders_;
     std::vector<Lanes> lanes_;
     /// For each edge, the first that brings the same tensor to the same ranks.
     std::vector<Index> sent_by_;
+    /// For each task, the edges that do so from it, in their readers' order.
+    std::vector<std::vector<Index>> sent_from_;
     /// For each task, the reductions that follow its backward pass.
     std::vector<Seconds> reduces_;
     Stream compute_, link_, reduction_;

@@ -6,9 +6,9 @@
 
 namespace shardwright::burst {
 
-/// Each task's choice, and the first of its consecutive ranks.
+/// Each task's choice, the first of its consecutive ranks, and the tasks in the order they run.
 struct Placement {
-    std::vector<Index> choice, first;
+    std::vector<Index> choice, first, order;
 
     auto operator<=>(const Placement&) const = default;
 };

@@ -1,9 +1,12 @@
 """A graph's step with separate passes, and gradients reduced during backward."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from shardwright import _core
 from shardwright.kernels.arrays import Floats, Indices
+
+Dealers: TypeAlias = _core.Dealers
+"""What one search has found out about its blocks. Only one call may use it at a time."""
 
 
 class Passes(NamedTuple):
@@ -46,15 +49,21 @@ class Proposals(NamedTuple):
     step_s: Floats
     """Shortest first."""
     placed: Indices
-    """[proposal, 2, task]: its choice, and its first rank."""
+    """[proposal, 3, task]: its choice, its first rank, and the task that runs at that turn."""
     work: int
 
 
 def propose(
-    tables: StepTables, room: int, limits: Floats, most_held: float, cutoff_s: float, work_cap: int
+    tables: StepTables,
+    room: int,
+    limits: Floats,
+    most_held: float,
+    cutoff_s: float,
+    work_cap: int,
+    dealers: Dealers,
 ) -> Proposals:
     """Placements that beat `cutoff_s`. csrc/burst/overlap/proposals.hpp says which."""
-    found = _core.propose_placements(*tables, room, limits, most_held, cutoff_s, work_cap)
+    found = _core.propose_placements(*tables, room, limits, most_held, cutoff_s, work_cap, dealers)
     return Proposals(*found)
 
 

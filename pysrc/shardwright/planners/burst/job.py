@@ -88,7 +88,8 @@ class BurstJob(Job):
 
     @property
     def without_effect(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys((*super().without_effect, *_UNPRICED)))
+        of_host = () if self.overlaps else ("cuda_graphs",)
+        return tuple(dict.fromkeys((*super().without_effect, *_UNPRICED, *of_host)))
 
     def check(self) -> None:
         self.require_one_kind()

@@ -9,7 +9,7 @@ import numpy as np
 from shardwright.costs.layers import LayerTimes, Origin
 from shardwright.costs.ops import Numbers
 from shardwright.costs.state import Footprint
-from shardwright.kernels.arrays import Counts, Flags, Floats, distinct_rows
+from shardwright.kernels.arrays import Counts, Flags, Floats, Indices, distinct_rows
 from shardwright.kernels.overlap import Passes, StepTables
 from shardwright.planners.burst.formulas import (
     allows,
@@ -22,6 +22,7 @@ from shardwright.planners.burst.formulas import (
 )
 from shardwright.planners.burst.job import BurstJob
 from shardwright.planners.burst.memory import Memory
+from shardwright.planners.burst.placement import Placement
 from shardwright.planners.burst.splits import Split
 from shardwright.planners.burst.tables import (
     ROUNDING,
@@ -203,6 +204,16 @@ class StepCosts:
             transfer,
             gpus,
             self.pricing.links.domain_size,
+        )
+
+    def placement(self, splits: Counts, placed: Indices) -> Placement:
+        """From one of `Proposals.placed`, for the tables of those splits."""
+        choice, first_rank, order = placed
+        task = self.wiring.task
+        return Placement(
+            order=order.argsort()[task].argsort(kind="stable"),
+            splits=splits[self.wiring.linear, choice[task]],
+            first_rank=first_rank[task],
         )
 
     def _with_ties(self, splits: Counts, edges: list[Numbers], transfer: Floats) -> list[Numbers]:

@@ -5,14 +5,16 @@ of widest layers and each of a ladder of limits. Only sound bounds skip any of i
 looser limit never give a slower plan.
 """
 
+import itertools
 import math
 from collections.abc import Iterable, Iterator
-from functools import cached_property
+from functools import cached_property, partial
+from typing import TypeAlias
 
 import numpy as np
 
-from shardwright.kernels.arrays import Counts, Floats, Indices
-from shardwright.kernels.overlap import Passes, bound_step, propose, replay_uniform
+from shardwright.kernels.arrays import Counts, Floats
+from shardwright.kernels.overlap import Dealers, Passes, bound_step, propose, replay_uniform
 from shardwright.planners.burst.formulas import share
 from shardwright.planners.burst.overlap.costs import Compute, StepCosts
 from shardwright.planners.burst.placement import Placement
@@ -36,12 +38,15 @@ _LANES = 4
 _COUNTS_AT_ONCE = 24
 _TIE = 1 + 1e-10
 
+Ranked: TypeAlias = tuple[Floats, Iterable[Placement]]
+"""Placements with their times, fastest first."""
+
 
 class Search:
     def __init__(self, costs: StepCosts) -> None:
         self._costs, self._limits = costs, costs.job.limits
         self._most_bytes = costs.job.room.allocation_limit_bytes
-        self._order = np.argsort(costs.wiring.task, kind="stable")
+        self._dealers = Dealers()
         self._best_s = math.inf
         """Without the step's overhead, as are the core's times."""
         self.best: Placement | None = None
@@ -50,20 +55,58 @@ class Search:
     def run(self) -> None:
         costs, choices = self._costs, candidate_splits(self._limits).shape[1]
         check_size(costs.job, costs.wiring, choices, routes_among(self._limits.gpus, costs.pricing))
-        self._try_data_parallel()
+        # Memory is dear to follow in each new order of the layers, and the fastest plan often fits.
+        self._search(checks_memory=False)
+        if self.best is not None and not self._fits(self.best):
+            self._search(checks_memory=True)
+
+    def _search(self, *, checks_memory: bool) -> None:
+        self.best, self._best_s, self.is_capped = None, math.inf, False
+        for times_s, placements in self._candidates():
+            for seconds, placement in zip(times_s.tolist(), placements, strict=True):
+                if seconds * _TIE >= self._best_s:
+                    break
+                if not checks_memory or self._fits(placement):
+                    self._best_s, self.best = seconds, placement
+
+    def _fits(self, placement: Placement) -> bool:
+        return self._costs.memory.peak_bytes(placement) <= self._most_bytes
+
+    def _candidates(self) -> Iterator[Ranked]:
+        """Those that may beat the best so far. Data parallelism on fewer GPUs seldom does."""
+        data_parallel = self._data_parallel()
+        yield from itertools.islice(data_parallel, 1)
+        yield from self._proposals()
+        yield from data_parallel
+
+    def _proposals(self) -> Iterator[Ranked]:
         work = _STEPS_IN_WORK * self._limits.work_cap
         for widest in self._widest_layers():
-            if self.is_capped:
-                return
             ladder = LIMITS if _bits(widest) == 1 else _FEW_LIMITS
             limits = ladder[ladder <= self._limits.limit][::-1].copy()
             splits = candidate_splits(self._limits.model_copy(update={"gpus": widest}))
             tables = self._costs.tables(splits)
-            found = propose(tables, widest, limits, self._most_bytes, self._best_s / _TIE, work)
-            placements = (self._placement(splits, placed) for placed in found.placed)
-            self._take_first_that_fits(found.step_s, placements)
-            work -= found.work
-            self.is_capped = work <= 0
+            for room in self._rooms(widest):
+                cutoff_s, dealers = self._best_s / _TIE, self._dealers
+                found = propose(tables, room, limits, self._most_bytes, cutoff_s, work, dealers)
+                yield found.step_s, map(partial(self._costs.placement, splits), found.placed)
+                work -= found.work
+                self.is_capped = work <= 0
+                if self.is_capped:
+                    return
+
+    def _rooms(self, widest: int) -> list[int]:
+        """The ranks that branches may spread over. Beside layers on 6 GPUs, they may fill 8."""
+        rounded = 1 << widest.bit_length()
+        if _bits(widest) == 2 and rounded <= self._limits.gpus and self._has_branches:
+            return [widest, rounded]
+        return [widest]
+
+    @cached_property
+    def _has_branches(self) -> bool:
+        """A skip around a chain of layers is none."""
+        wiring = self._costs.wiring
+        return bool(np.count_nonzero(wiring.dst == wiring.src + 1) < len(wiring.head) - 1)
 
     def bound_s(self, known_s: float, limit: float, also: Iterable[Split]) -> float:
         """Over the settings' splits and `also`."""
@@ -72,19 +115,7 @@ class Search:
         passes_s = max(known_s - overhead_s, 0)
         return min(bound_step(tables, limit, self._most_bytes, passes_s) + overhead_s, known_s)
 
-    def _take_first_that_fits(self, times_s: Floats, placements: Iterable[Placement]) -> None:
-        for seconds, placement in zip(times_s.tolist(), placements, strict=True):
-            if seconds * _TIE >= self._best_s:
-                return
-            if self._costs.memory.peak_bytes(placement) <= self._most_bytes:
-                self._best_s, self.best = seconds, placement
-
-    def _placement(self, splits: Counts, placed: Indices) -> Placement:
-        choice, first_rank = placed[:, self._costs.wiring.task]
-        chosen = splits[self._costs.wiring.linear, choice]
-        return Placement(order=self._order, splits=chosen, first_rank=first_rank)
-
-    def _try_data_parallel(self) -> None:
+    def _data_parallel(self) -> Iterator[Ranked]:
         counts = self._useful_counts()[::-1]
         in_order = np.argsort(wire(self._costs.job.graph).task, kind="stable")
         while len(counts := counts[self._passes_s[self._share_of(counts)] < self._best_s]):
@@ -97,7 +128,7 @@ class Search:
             times_s = np.where(allowed, replay_uniform(table, self._costs.task_bucket), np.inf)
             ranking = times_s.argsort(kind="stable")
             placements = (Placement.uniform(in_order, count) for count in some[ranking])
-            self._take_first_that_fits(times_s[ranking], placements)
+            yield times_s[ranking], placements
 
     def _useful_counts(self) -> Counts:
         """Those within the limit that no smaller count with the same share of the batch beats."""
@@ -159,7 +190,7 @@ class Search:
     def _compute(self) -> Compute:
         """For each share of the batch."""
         rows = _by_samples(self._counts[self._first_of_share])
-        return self._costs.compute(np.broadcast_to(rows, (len(self._order), *rows.shape)))
+        return self._costs.compute(np.broadcast_to(rows, (len(self._costs.job.graph), *rows.shape)))
 
     @cached_property
     def _passes_s(self) -> Floats:

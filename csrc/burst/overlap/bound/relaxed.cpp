@@ -1,4 +1,4 @@
-#include "burst/overlap/relaxed.hpp"
+#include "burst/overlap/bound/relaxed.hpp"
 
 #include <numeric>
 
@@ -8,8 +8,6 @@ namespace {
 constexpr std::size_t most_paths = 16;
 /// Past this many steps, a block's bound counts no moves.
 constexpr double most_block_work = 3e7;
-/// A block this large is bounded over the placements that the search can give it.
-constexpr Index least_laned_tasks = 8, least_laned_paths = 3;
 
 /// One way to run a path: some first tasks in the fork's group, some last ones in the join's,
 /// and the others anywhere.
@@ -46,7 +44,7 @@ class BlockBounder {
         std::vector<Seconds> forward;
         for (Index task = block_.fork + 1; task < block_.join; ++task) {
             forward.push_back(relaxed_.least(task, [&](Index c) {
-                return relaxed_.blend.forward(relaxed_.step.passes(task, c));
+                return relaxed_.blend.forward(relaxed_.step.passes(task, c).paced);
             }));
         }
         bound.forward = longest(finishes(forward));
@@ -64,9 +62,7 @@ class BlockBounder {
             if (relaxed_.time(block_.fork, from) < infinity) bound_from(from, bound);
             work.spend(block_.size() > 0 ? steps / choices_ : choices_);
         }
-        if (block_.size() >= least_laned_tasks && std::ssize(paths_) >= least_laned_paths) {
-            bound.laned = paths_;
-        }
+        if (block_.size() > 0) bound.paths = paths_;
         return bound;
     }
 
@@ -294,10 +290,15 @@ class BlockBounder {
 
 }  // namespace
 
-Relaxed::Relaxed(const Step& of, Ceilings ceilings, Blend mix)
-    : step(of), graph(of.graph), blend(mix) {
-    for (const Passes& passes : step.table) {
-        time_.push_back(ceilings.allow(passes) ? blend.both(passes) : infinity);
+Relaxed::Relaxed(const Step& of, Ceilings ceilings, Blend mix, Update counted)
+    : step(of), graph(of.graph), blend(mix), update(counted) {
+    for (Index task = 0; task < graph.tasks(); ++task) {
+        for (Index choice = 0; choice < graph.choices(); ++choice) {
+            const Passes& passes = step.passes(task, choice);
+            Seconds time = blend.both(passes.paced);
+            if (update == Update::of_mean) time += mean_update(task, choice);
+            time_.push_back(ceilings.allow(passes) ? time : infinity);
+        }
     }
 }
 

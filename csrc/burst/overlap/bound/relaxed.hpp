@@ -7,19 +7,31 @@
 
 namespace shardwright::burst {
 
+/// How a bound counts the optimizer. The step waits for the GPU with the longest update.
+enum class Update {
+    of_group,  ///< that is at least any one group's, which `walk` follows
+    of_mean,   ///< and at least the mean GPU's, which is a sum over the tasks
+};
+
 /// A step with ranks left open. A *group* is a choice on one list of ranks. A tensor that stays in
 /// its group is free but for a halo, and one that leaves it takes the cheapest route.
 class Relaxed {
   public:
-    Relaxed(const Step& step, Ceilings ceilings, Blend blend);
+    Relaxed(const Step& step, Ceilings ceilings, Blend blend, Update update);
 
     const Step& step;
     const Graph& graph;
     const Blend blend;
+    const Update update;
 
-    /// Both passes; `infinity` if it is forbidden.
+    /// Both passes, and the update if that is `of_mean`; `infinity` if it is forbidden.
     Seconds time(Index task, Index choice) const {
         return time_[std::size_t(task) * graph.choices() + choice];
+    }
+
+    /// Its part of the update, on the mean GPU.
+    Seconds mean_update(Index task, Index choice) const {
+        return step.passes(task, choice).update * graph.width(task, choice) / graph.gpus();
     }
 
     /// The least of `amount(choice)` over the allowed choices.
@@ -73,8 +85,20 @@ struct BlockBound {
     std::vector<Seconds> leave;
     /// Of the forward pass alone, in any case.
     Seconds forward = 0;
-    /// Of a block so large that `bound_on_lanes` applies; else empty.
-    std::vector<Path> laned = {};
+    /// Empty if it has no tasks, or too many ways to run them.
+    std::vector<Path> paths = {};
+
+    /// In any case but `still`.
+    Seconds moving(Index from, Index to) const {
+        return std::min(leave[from * still.size() + to], from == to ? detour[to] : infinity);
+    }
+
+    /// Takes in another bound on that.
+    void raise(Index from, Index to, Seconds time) {
+        Seconds& left = leave[from * still.size() + to];
+        left = std::max(left, time);
+        if (from == to) detour[to] = std::max(detour[to], time);
+    }
 };
 
 /// Only the edges that are `kept` count.
