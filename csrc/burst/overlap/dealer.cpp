@@ -12,7 +12,7 @@ constexpr Index most_lanes = Branches::most_lanes;
 constexpr Index most_rounds = 4;
 /// A shorter path or a lighter lane counts a little by itself, as a second move may need it.
 constexpr double relief = 0.02;
-/// A start that takes this many times as long as the best deal so far is not followed.
+/// A start on halves that takes this many times as long as the best deal so far is not followed.
 constexpr double hopeless = 1.4;
 
 using Halves = std::pair<Index, Index>;
@@ -225,7 +225,7 @@ class Descent {
         Scored best = descend(scored(balanced({0})), whole);
         const auto start_on = [&](std::vector<Index> among, Index movable) {
             Scored found = scored(balanced(among));
-            if (found.score > hopeless * best.score) return;
+            if (movable > whole && found.score > hopeless * best.score) return;
             found = descend(std::move(found), movable);
             if (improves(found.score, best.score)) best = std::move(found);
         };

@@ -22,7 +22,7 @@ constexpr std::int64_t most_work = 400'000'000;
 /// To compare blends, and then for the best of them.
 constexpr Effort rough{12, 0.12};
 constexpr Effort closer[] = {{48, 0.06}, {160, 0.03}};
-constexpr std::int64_t most_rough_work = 100'000'000, most_closer_work = 100'000'000;
+constexpr std::int64_t most_rough_work = 100'000'000, most_closer_work = 130'000'000;
 
 /// The edges whose two ends no longer path joins. Without the others, a U-Net is a chain.
 std::vector<bool> without_skips(const Graph& graph) {

@@ -12,6 +12,8 @@ namespace {
 constexpr std::size_t most_placed = 6;
 /// Ways and results closer than this share of the horizon count as one.
 constexpr float grain = 5e-3f;
+/// Past this much work for one seat of the join, the first paths' ways stand for all.
+constexpr std::int64_t most_combining = 4'000'000;
 
 /// What a path takes of each resource.
 enum Load {
@@ -179,6 +181,7 @@ class Combiner {
             rest_[at] = lightest.beside(rest_[at + 1]);
         }
         least_ = cutoff;
+        cap_ = work_.spent() + most_combining;
         try_ways(0, {}, shortest_);
         return least_;
     }
@@ -201,7 +204,7 @@ class Combiner {
             const float total = time.sum() + all.update;
             if (total >= least_) continue;
             if (path + 1 == paths_.size()) least_whole_ = total;
-            if (total >= least_whole_ - grain) {
+            if (total >= least_whole_ - grain || work_.spent() > cap_) {
                 least_ = total;
             } else {
                 try_ways(path + 1, more, time);
@@ -231,6 +234,7 @@ class Combiner {
     std::span<const Ways> paths_;
     Replays shortest_, idle_;
     Work& work_;
+    std::int64_t cap_ = 0;
     /// For each path, the least that it and the later ones add.
     Way rest_[most_placed + 1] = {};
     const Way* taken_[most_placed] = {};
