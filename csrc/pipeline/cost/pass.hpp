@@ -79,12 +79,14 @@ struct Delay {
     Seconds after_link;
 };
 
+/// Two numbers: the vector width that every x86-64 and Arm processor has.
+using Pair = double __attribute__((vector_size(16)));
+
 inline constexpr Streams<Delay> empty_pass{{0, -infinity}, {-infinity, 0}};
 
 /// The exact effect of a pass on both streams, whenever it runs.
 inline Streams<Delay> summarise_pass(std::span<const UnitTimes> units, Work work) {
     // Both delays of a time take each step together, in one register.
-    using Pair = double __attribute__((vector_size(sizeof(Delay))));
     const auto add = [](Activity, Index, Seconds duration, Pair a, Pair b) {
         return (a > b ? a : b) + duration;
     };

@@ -135,10 +135,11 @@ void check(const Tables& tables);
 struct Setting {
     const Tables* tables = nullptr;
     Index index = 0;
-    std::span<const Index> rank_kinds = {};      ///< empty if every rank is of kind 0
-    Index recomputed = max_layers;               ///< of each chunk's blocks
-    Bytes headroom = 0;                          ///< allowed on top of every rank's limit
-    Index together = on(0).stages_per_domain();  ///< as on the first rank
+    std::span<const Index> rank_kinds = {};  ///< empty if every rank is of kind 0
+    Index recomputed = max_layers;           ///< of each chunk's blocks
+    Bytes headroom = 0;                      ///< allowed on top of every rank's limit
+    /// The ranks in one NVLink domain, as on the first rank.
+    Index together = tables ? on(0).stages_per_domain() : 1;
 
     Costs on(Index rank) const {
         return tables->costs(index, rank_kinds.empty() ? 0 : rank_kinds[rank], recomputed);

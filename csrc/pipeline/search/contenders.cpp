@@ -9,9 +9,9 @@ Contenders::Contenders(const Job& job,
     : job_(job) {
     std::map<std::array<Index, 5>, Index> known;
     for (const Pipeline& pipeline : job.pipelines) {
-        const Index blocks = rung_of(pipeline) > 0 && pipeline.blocking_sends;
+        const Index sends_block = rung_of(pipeline) > 0 && pipeline.blocking_sends;
         const std::array key{pipeline.first_setting, pipeline.end_setting, pipeline.shape.ranks,
-                             pipeline.shape.micro_batches, blocks};
+                             pipeline.shape.micro_batches, sends_block};
         const auto [group, is_new] = known.try_emplace(key, Index(groups_.size()));
         group_of_.push_back(group->second);
         if (!is_new) continue;
@@ -42,7 +42,8 @@ std::vector<Outcome> Contenders::evaluate(Index index, std::span<const Attempt> 
         evaluate_pipeline(job_, pipeline, attempts, book, poll, rung ? &hopeless : nullptr);
     auto& [settings, lost_at] = groups_[group_of_[index]];
     for (Index setting : hopeless) {
-        // A number of recomputed blocks is for each chunk, so more chunks would free more.
+        // A fixed number of recomputed blocks is for each chunk, so more chunks would free more.
+        // An open one was bounded over all numbers, and stays on the ladder.
         if (job_.setting_of(pipeline, setting).recomputes_some()) continue;
         const auto place = std::ranges::lower_bound(settings, setting) - settings.begin();
         lost_at[place].store(rung, std::memory_order_relaxed);

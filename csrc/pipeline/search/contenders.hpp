@@ -15,7 +15,7 @@ namespace shardwright::pipeline {
 /// The interleaved pipelines of a group are a ladder. A further virtual stage adds hand-offs, sends
 /// and micro-batches in flight, and frees nothing that `Capacity` counts. So a setting that it
 /// rules out on one rung is not tried on those above. For that, a setting's cutoffs must never
-/// rise.
+/// rise, and a round of micro-batches must have one for each rank, as `group_size` sees to.
 class Contenders {
   public:
     Contenders(const Job& job,

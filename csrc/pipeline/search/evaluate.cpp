@@ -108,6 +108,7 @@ class Evaluator {
     }
 
     /// The first number of recomputed blocks from `first` that may meet the attempt, or else `end`.
+    /// If `first` `is_likely` to, it is tried alone before the rest is bisected.
     Index next_count(const Attempt& attempt, Index first, Index end, bool is_likely = true) {
         if (first >= end) return end;
         const Index middle = is_likely ? first + 1 : (first + end + 1) / 2;

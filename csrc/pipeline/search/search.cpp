@@ -305,11 +305,14 @@ class Search {
         for (; !attempts.empty(); attempts.swap(later), later.clear(), turn.clear()) {
             for (Attempt& attempt : attempts) {
                 Status& own = status(attempt);
-                (own == Status::timed     ? rivals
-                 : own == Status::in_turn ? later
-                                          : turn)
-                    .push_back(attempt);
-                if (own == Status::untried) own = Status::in_turn;
+                if (own == Status::timed) {
+                    rivals.push_back(attempt);
+                } else if (own == Status::in_turn) {
+                    later.push_back(attempt);
+                } else {
+                    turn.push_back(attempt);
+                    own = Status::in_turn;
+                }
             }
             for (const Attempt& attempt : turn) status(attempt) = Status::untried;
             for (Outcome& outcome : contenders_.evaluate(index, turn, book, poll)) {

@@ -301,8 +301,8 @@ bool Capacity::holds(Seconds time, bool must_fit, Bytes memory) const {
         Seconds send_on = 0;
         if (in_order_ && index + 1 < ranks)
             send_on = setting_.share_domain(index, index + 1) ? near_send_ : far_send_;
-        Seconds outside =
-            std::ssize(rank.chunks) * ways * step.handoff;  // each micro-batch's layers
+        // What each micro-batch takes outside the rank's layers.
+        Seconds outside = std::ssize(rank.chunks) * ways * step.handoff;
         if (rank.has_embedding) outside += loads[embedding_unit].pass;
         if (rank.has_head) outside += loads[head_unit].pass;
         Seconds room = budget - journey;

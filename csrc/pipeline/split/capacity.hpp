@@ -107,7 +107,7 @@ class Capacity {
     std::vector<Rank> ranks_;
     std::vector<Index> copies_;  ///< of each unit, then of all blocks
 
-    Setting setting_ = {.together = 1};
+    Setting setting_;
     Index most_recomputed_ = 0;
     std::vector<Load> loads_;
     Seconds fixed_ = 0;  ///< in the step, outside every rank's passes

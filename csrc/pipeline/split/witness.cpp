@@ -25,6 +25,7 @@ class Witness::Builder {
 
     /// `delay` counts through `Streams<Delay>`.
     void add_delay(PassKind kind, Index delay, Index count) {
+        static_assert(sizeof(Streams<Delay>) == 4 * sizeof(Seconds));
         const auto offset = Index(kind) * sizeof(Streams<Delay>) + delay * sizeof(Seconds);
         add(offsetof(Figures, passes) + offset, count, PricedChunk::need(kind));
     }

@@ -7,9 +7,6 @@
 namespace shardwright::pipeline {
 namespace {
 
-/// Two lanes: the vector width that every x86-64 and Arm processor has.
-using Pair = double __attribute__((vector_size(16)));
-
 /// Vectors go by reference, as passing wide ones by value depends on the instruction set.
 template <class Vector>
 [[gnu::always_inline]] inline void raise(Vector& value, const Vector& floor) {

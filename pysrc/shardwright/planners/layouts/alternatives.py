@@ -1,6 +1,7 @@
 """The fastest layouts under falling limits on memory."""
 
 from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -23,7 +24,7 @@ def alternatives_to(chosen: Alternative, job: Job, axes: Axes) -> Alternatives:
     recipe = RecipeJob(job, catalogs={})
     leaders = _leaders(recipe, axes, _LEADERS)
     points = set(map(_point, leaders))
-    points.update(_under_falling_caps(recipe, axes, points, _FOR_EACH_CAP))
+    points.update(_under_falling_caps(recipe, axes, points, _FOR_EACH_CAP, refines=True))
     frontier = unbeaten(points)
     return Alternatives(
         used="peak memory",
@@ -39,10 +40,10 @@ def alternatives_to(chosen: Alternative, job: Job, axes: Axes) -> Alternatives:
 
 
 def frontier_of(job: Job, axes: Axes, leaders: Sequence[Alternative]) -> list[Alternative]:
-    """Only the frontier, which is quicker. `leaders` are those of a search, if there was one."""
+    """Quicker: only the frontier, of first splits. `leaders` are a search's, if there was one."""
     recipe = RecipeJob(job, catalogs={})
     leaders = leaders or list(map(_point, _leaders(recipe, axes, 1)))
-    return unbeaten([*leaders, *_under_falling_caps(recipe, axes, leaders, 1)])
+    return unbeaten([*leaders, *_under_falling_caps(recipe, axes, leaders, 1, refines=False)])
 
 
 def unbeaten(points: Iterable[Alternative]) -> list[Alternative]:
@@ -67,7 +68,7 @@ def _leaders(recipe: RecipeJob, axes: Axes, top: int) -> list[Candidate]:
 
 
 def _under_falling_caps(
-    recipe: RecipeJob, axes: Axes, leaders: Collection[Alternative], top: int
+    recipe: RecipeJob, axes: Axes, leaders: Collection[Alternative], top: int, *, refines: bool
 ) -> list[Alternative]:
     """The best layouts under each cap. All caps share one set of tables, and split layers anew."""
     if not leaders:
@@ -77,8 +78,10 @@ def _under_falling_caps(
     pace_s = np.array([slowest_s / max(axes.global_batch)])
     ranker = Ranker.of(recipe, axes, recipe.catalog(axes), pace_s)
     points, cap = list[Alternative](), _CAP_RATIO * fastest.use * GIB
-    while found := ranker.entries(ranker.rank(effort, slowest_s, most_bytes=cap)):
+    while found := ranker.entries(ranker.under(cap).rank(effort, slowest_s)):
         points += [_point(entry.candidate(0.0)) for entry in found]
+        if refines:
+            points += map(_point, _leaders(replace(recipe, most_bytes=cap), axes, 1))
         cap = _CAP_RATIO * found[0].peak_bytes
     return points
 

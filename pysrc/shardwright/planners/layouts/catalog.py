@@ -87,7 +87,8 @@ class Catalog:
         kinds = distinct_rows(*identity_of(self.modes))[1]
         grids, kinds = np.nonzero(self._allows_each(kinds, kinds.max() + 1))
         # Grids that are variants of each other have the same batches. One of them counts for all.
-        counted = grids[distinct_rows(distinct_rows(*identity_of(self.grids))[1][grids], kinds)[0]]
+        identities = distinct_rows(*identity_of(self.grids))[1]
+        counted = grids[distinct_rows(identities[grids], kinds)[0]]
         per_grid = np.bincount(counted, minlength=len(self.grids))
         return int(per_grid[self.batches.tag] @ self.pipeline_counts)
 
@@ -103,7 +104,7 @@ class Catalog:
 
     def part(self, wanted: Flags) -> Space:
         """`wanted` is [batch, cp_mode]."""
-        kept = np.flatnonzero(wanted @ np.ones(wanted.shape[1], np.bool_))
+        kept = np.flatnonzero(wanted @ np.ones(wanted.shape[1], np.bool_))  # a quicker `any`
         chosen = self.allowed[self.batches.tag[kept]] & wanted[kept][:, self.modes.cp_mode]
         rows, modes = np.divmod(np.flatnonzero(chosen), len(self.modes))
         return Space.of(in_modes(self.batches.take(kept[rows]), self.modes, modes), self.pipelines)

@@ -149,6 +149,7 @@ class Columns:
 
 _NAMES = tuple(field.name for field in fields(Columns))
 _SIZES = frozenset(("gpus", "global_batch", "tp", "pp", "cp", "ep", "expert_tp", "micro_batch"))
+"""Every column that a cached property reads."""
 
 
 def implied_recompute(recompute: Any, layers: Any) -> Any:

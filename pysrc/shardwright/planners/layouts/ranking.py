@@ -160,7 +160,12 @@ class Ranker:
         ranges = (space.first_setting, space.end_setting)
         return build_tables(
             recipe.job, space.settings, space.pipelines, ranges, priced=recipe.priced
-        )
+        ).under(recipe.most_bytes)
+
+    def under(self, most_bytes: float) -> "Ranker":
+        capped = replace(self, recipe=replace(self.recipe, most_bytes=most_bytes))
+        vars(capped)["tables"] = self.tables.under(most_bytes)
+        return capped
 
     def price_with_variants(self) -> None:
         """For a few settings, one call that prices their variants too costs less than two."""
@@ -176,10 +181,9 @@ class Ranker:
         scope: Scope = _FIRST_SPLITS,
         *,
         least_memory: bool = False,
-        most_bytes: float = np.inf,
     ) -> Ranking:
         identity = self.space.identity.astype(np.int32)
-        return self.tables.under(most_bytes).search(
+        return self.tables.search(
             weight=_weights(self.axes, self.space.settings),
             identity=identity,
             family=np.zeros_like(identity),

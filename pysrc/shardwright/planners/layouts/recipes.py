@@ -1,5 +1,6 @@
 """The recipes that a search tries on a job."""
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from itertools import product
@@ -37,6 +38,8 @@ class RecipeJob:
     """Those of earlier searches, if it was told to keep them."""
     reliefs: dict[Any, dict[str, Any]] = field(default_factory=dict)
     """The switches that it can have, for each relief that has been asked about."""
+    most_bytes: float = math.inf
+    """No rank may allocate more, whatever its GPU has."""
     _switched: dict[Any, "RecipeJob"] = field(default_factory=dict)
 
     def catalog(self, axes: Axes) -> Catalog:

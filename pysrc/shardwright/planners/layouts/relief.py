@@ -270,7 +270,8 @@ def _with_fewer_modules(recipe: RecipeJob, ranked: Ranked, axes: Axes, effort: E
         if not (fewer := modules - {module}):
             break
         switches = {"recompute_modules": " ".join(fewer)}
-        for each in _ranking(recipe, switches, part, leader.pace_s, axes, effort):
+        tie_s = leader.pace_s * (1 + ROUNDING)
+        for each in _ranking(recipe, switches, part, tie_s, axes, effort):
             if each[1].candidates and each[1].candidates[0].pace_s <= leader.pace_s:
                 leader, modules = each[1].candidates[0], fewer
                 found.append(each)

@@ -45,7 +45,7 @@ class Screen:
         self._trips = trips[:, None]
         self._floors = self._least_paces(slice(None), with_experts=False)
         """[batch, cp_mode]"""
-        self._pending = np.arange(len(b) * bool(job.chain.cuts("experts")))
+        self._pending = np.arange(len(b) if job.chain.cuts("experts") else 0)
         """The batches whose floors lack the experts."""
         self._least = reduce(np.minimum, self._floors.T)
 
@@ -64,7 +64,8 @@ class Screen:
         """The settings that could meet the pace, and at least one."""
         self._add_experts(pace_s)
         wanted = (self._floors <= np.reshape(pace_s, (-1, 1))) & self.catalog.cp_modes
-        wanted.flat[self._floors.argmin()] |= not wanted.any()
+        if not wanted.any():
+            wanted.flat[self._floors.argmin()] = True
         return self.catalog.part(wanted)
 
     def steps(self, most_s: float = np.inf) -> Iterator[float]:

@@ -99,7 +99,7 @@ def list_at_sizes(job: Job, axes: Axes, gpus: Counts, seq_len: Counts) -> Catalo
 def list_among(job: Job, axes: Axes, settings: Columns) -> Space:
     """Those of another recipe's settings that are valid for this job too."""
     lister = _Lister(job, axes)
-    valid = lister.in_modes(settings)
+    valid = lister.with_valid_modes(settings)
     return Space.of(valid, lister.pipelines(valid))
 
 
@@ -241,9 +241,9 @@ class _Lister:
     def allowed(self, grids: Columns, modes: Columns, has_batches: Flags) -> Flags:
         """[grid, mode]. Most rules read only one of the two, so the columns broadcast."""
         job, least = self._job, least_zero_stage(self._job)
-        check_count(
-            len(grids) * len(modes) // len(distinct_rows(modes.zero_stage, modes.cp_mode)[0])
-        )
+        # A grid may be left with one way to shard and one context mode, but with all the rest.
+        ways = len(distinct_rows(modes.zero_stage, modes.cp_mode)[0])
+        check_count(len(grids) * len(modes) // ways)
         c = grids.replace(**{name: getattr(modes, name)[:, None] for name in MODES})
         # With nobody to share with, or no context parallelism, the other values change nothing.
         sharers = np.maximum(c.data_group, c.expert_data_group * bool(job.chain.cuts("experts")))
@@ -261,7 +261,7 @@ class _Lister:
 
         return self._alive(useful, rules.mode_rules(job, c), first_row).T.copy()
 
-    def in_modes(self, c: Columns) -> Columns:
+    def with_valid_modes(self, c: Columns) -> Columns:
         return self._valid(c, rules.mode_rules(self._job, c))
 
     def with_expert_variants(self, c: Columns) -> Columns:
