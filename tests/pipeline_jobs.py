@@ -14,7 +14,7 @@ from shardwright.kernels.pipeline import (
     STATE_STEP_FIELDS,
     PipelineJob,
 )
-from shardwright.planners.layouts.order import names_by_rank
+from shardwright.planners.layouts.validity.order import names_by_rank
 
 NAMED = SCHEDULES[:-2]
 UNIT_FIELDS = COMPUTE_FIELDS + STATE_FIELDS

@@ -4,7 +4,7 @@ import os
 import pytest
 
 from shardwright.files import cpus
-from shardwright.planners.layouts.ranking import Effort
+from shardwright.planners.layouts.searching.ranking import Effort
 
 V1 = "cpu,cpuacct"
 

@@ -8,7 +8,7 @@ import pytest
 
 from pipeline_jobs import NAMED, UNIT_FIELDS, costs_of, exists, job_of, plain_job, random_costs
 from shardwright.kernels.pipeline import EVEN_SPLIT, PIPELINE_FIELDS
-from shardwright.planners.layouts.lowering import step_timeline
+from shardwright.planners.layouts.pricing.lowering import step_timeline
 
 FIGURES = ("step_time", "peak", "first_rank_peak", "splits")
 

@@ -6,7 +6,7 @@ import pytest
 
 from pipeline_jobs import NAMED, costs_of, exists, job_of, random_costs
 from shardwright.errors import ArrayError
-from shardwright.planners.layouts.lowering import step_timeline
+from shardwright.planners.layouts.pricing.lowering import step_timeline
 
 
 def job(

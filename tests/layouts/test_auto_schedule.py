@@ -6,7 +6,7 @@ import pytest
 
 from pipeline_jobs import NAMED, exists, job_of, order_of, plain_job, random_costs, slow_replay
 from shardwright import InputError, load_plan, plan, simulate, simulate_many
-from shardwright.planners.layouts.order import Order
+from shardwright.planners.layouts.validity.order import Order
 
 JOB = {"gpu": "h100", "gpus": 8, "global_batch": 16, "seq_len": 4096, "framework": "torchtitan"}
 

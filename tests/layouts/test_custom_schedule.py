@@ -8,7 +8,7 @@ from pipeline_jobs import NAMED, plain_job, slow_replay
 from shardwright import InputError, load_plan, simulate
 from shardwright.errors import ArrayError
 from shardwright.frameworks.pipeline import schedule_csv
-from shardwright.planners.layouts.order import Order, names_by_rank, read_order
+from shardwright.planners.layouts.validity.order import Order, names_by_rank, read_order
 
 JOB = {"gpu": "h100", "gpus": 8, "global_batch": 16, "seq_len": 4096, "framework": "torchtitan"}
 ROWS = ("0F0,0F1,0B0,0B1", "1F0,1B0,1F1,1I1,1W1")

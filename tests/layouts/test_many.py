@@ -18,7 +18,7 @@ from shardwright import (
     simulate_many,
 )
 from shardwright.planners.layouts import many
-from shardwright.planners.layouts.evaluation import evaluate
+from shardwright.planners.layouts.pricing.evaluation import evaluate
 from shardwright.planners.layouts.request import Request
 
 JOB = {"gpu": "h100", "gpus": 16, "global_batch": 32, "seq_len": 2048}

@@ -20,10 +20,10 @@ from shardwright import (
 )
 from shardwright.frameworks.exports import EXPORTS
 from shardwright.job.job import Job
-from shardwright.planners.layouts.evaluation import evaluate
-from shardwright.planners.layouts.given import as_columns, as_numbers
-from shardwright.planners.layouts.gpu_orders import GpuOrders
-from shardwright.planners.layouts.rule import Tier
+from shardwright.planners.layouts.listing.given import as_columns, as_numbers
+from shardwright.planners.layouts.pricing.evaluation import evaluate
+from shardwright.planners.layouts.validity.gpu_orders import GpuOrders
+from shardwright.planners.layouts.validity.rule import Tier
 
 JOB = {"global_batch": 32, "seq_len": 4096}
 MODEL = "llama-3.1-8b"

@@ -8,16 +8,16 @@ import pytest
 
 from shardwright import Job, NothingFitsError, load_model, plan, simulate
 from shardwright.kernels.arrays import distinct_rows
-from shardwright.planners.layouts.many import price_columns
-from shardwright.planners.layouts.ranking import Ranker
-from shardwright.planners.layouts.recipes import recipes_of
-from shardwright.planners.layouts.space import (
+from shardwright.planners.layouts.listing.space import (
     Axes,
     list_expert_variants,
     list_layouts,
     list_variants,
     varies_experts,
 )
+from shardwright.planners.layouts.many import price_columns
+from shardwright.planners.layouts.searching.ranking import Ranker
+from shardwright.planners.layouts.searching.recipes import recipes_of
 
 
 def random_job(seed):

@@ -7,11 +7,11 @@ import pytest
 
 from shardwright import Job, load_model, plan, run_sweep
 from shardwright.kernels.pipeline import PipelineJob
-from shardwright.planners.layouts import screen
-from shardwright.planners.layouts.ranking import Ranker
-from shardwright.planners.layouts.recipes import RecipeJob, recipes_of
-from shardwright.planners.layouts.space import Axes, list_layouts
-from shardwright.planners.layouts.tables import build_tables
+from shardwright.planners.layouts.listing.space import Axes, list_layouts
+from shardwright.planners.layouts.pricing.tables import build_tables
+from shardwright.planners.layouts.searching import screen
+from shardwright.planners.layouts.searching.ranking import Ranker
+from shardwright.planners.layouts.searching.recipes import RecipeJob, recipes_of
 from shardwright.sweeps import batches
 
 DENSE = load_model("llama-3.1-8b").replace(layers=6)

@@ -6,7 +6,7 @@ import pytest
 
 from shardwright import NothingFitsError, load_model, plan, simulate
 from shardwright.job.framework import load_framework
-from shardwright.planners.layouts.switch_sets import SWITCHES
+from shardwright.planners.layouts.searching.switch_sets import SWITCHES
 
 EXPERTS = load_model("qwen3-30b-a3b").replace(layers=8)
 JOB = {"gpu": "h100", "gpus": 16, "global_batch": 64, "seq_len": 4096}

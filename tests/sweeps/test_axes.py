@@ -27,7 +27,7 @@ from shardwright import (
 from shardwright.hardware.code_digest import code_digest
 from shardwright.job.settings import SETTINGS
 from shardwright.planners.layouts.given_rows import NAMES
-from shardwright.planners.layouts.outlook import Outlook
+from shardwright.planners.layouts.searching.outlook import Outlook
 from shardwright.sweeps.planners import planner_named
 from shardwright.sweeps.searches import LayoutSearches
 

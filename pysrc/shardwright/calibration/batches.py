@@ -12,8 +12,8 @@ from shardwright.job.job import Job
 from shardwright.kernels.arrays import Counts, Flags, Floats
 from shardwright.kernels.pipeline import CATEGORIES, Outcomes, PipelineJob
 from shardwright.planners.layouts.columns import Columns
-from shardwright.planners.layouts.evaluation import Split, evaluate, tables_for
-from shardwright.planners.layouts.rule import Tier
+from shardwright.planners.layouts.pricing.evaluation import Split, evaluate, tables_for
+from shardwright.planners.layouts.validity.rule import Tier
 
 _ENDLESS_GIB = 1e9
 _MOST_PAID_TO_FIT = 1.05

@@ -14,7 +14,7 @@ from shardwright.files.display import GIB
 from shardwright.files.tables import Table
 from shardwright.files.text import PathLike
 from shardwright.job.layout import GivenLayout
-from shardwright.planners.layouts.given import layout_numbers
+from shardwright.planners.layouts.listing.given import layout_numbers
 from shardwright.planners.layouts.prediction import LayoutPlan
 
 _SIZE = ("gpus", "seq_len", "global_batch")

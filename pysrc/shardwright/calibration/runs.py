@@ -34,7 +34,7 @@ from shardwright.job.layout import GivenLayout
 from shardwright.job.switches import SCALINGS
 from shardwright.models.model import Model
 from shardwright.models.transformer import Transformer
-from shardwright.planners.layouts.given import layout_numbers
+from shardwright.planners.layouts.listing.given import layout_numbers
 
 _NO_VALUE = {"", "-", "na", "n/a", "#n/a", "nan", "null"}
 _LABELS = re.compile(

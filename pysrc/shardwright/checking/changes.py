@@ -8,11 +8,11 @@ from shardwright.errors import InputError
 from shardwright.job import idle
 from shardwright.job.schedules import suits
 from shardwright.planners.layouts.columns import divisors
+from shardwright.planners.layouts.listing.space import useful_recompute
 from shardwright.planners.layouts.prediction import LayoutPlan
-from shardwright.planners.layouts.recipes import FRAMEWORK_LISTS
-from shardwright.planners.layouts.relief import graph_scopes
-from shardwright.planners.layouts.space import useful_recompute
-from shardwright.planners.layouts.switch_sets import fast_dispatchers
+from shardwright.planners.layouts.searching.recipes import FRAMEWORK_LISTS
+from shardwright.planners.layouts.searching.relief import graph_scopes
+from shardwright.planners.layouts.searching.switch_sets import fast_dispatchers
 
 Change: TypeAlias = dict[str, Any]
 """Keywords of `simulate`. The first is the setting, and any others have to move with it."""

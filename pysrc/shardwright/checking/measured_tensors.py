@@ -13,8 +13,8 @@ from shardwright.models.parts.ops import FP32_BYTES
 from shardwright.models.parts.table import OpTable, placed
 from shardwright.planners.layouts.columns import Columns
 from shardwright.planners.layouts.prediction import LayoutPlan
-from shardwright.planners.layouts.sharing import state_axes, state_pricers
-from shardwright.planners.layouts.tables import unit_layout
+from shardwright.planners.layouts.pricing.sharing import state_axes, state_pricers
+from shardwright.planners.layouts.pricing.tables import unit_layout
 
 _GRANULE = 2 * 2**20
 """The allocator rounds a large request up to a multiple of this, and reports that."""

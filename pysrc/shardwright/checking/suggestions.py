@@ -17,13 +17,13 @@ from shardwright.errors import InputError, NothingFitsError
 from shardwright.frameworks.reading.reading import Edits
 from shardwright.job.job import Job
 from shardwright.planners.layouts.advice import other_hardware
+from shardwright.planners.layouts.listing.space import Axes
 from shardwright.planners.layouts.prediction import LayoutPlan
-from shardwright.planners.layouts.ranking import Effort
-from shardwright.planners.layouts.recipes import FRAMEWORK_LISTS, Choices
 from shardwright.planners.layouts.search import fullness, search
+from shardwright.planners.layouts.searching.ranking import Effort
+from shardwright.planners.layouts.searching.recipes import FRAMEWORK_LISTS, Choices
+from shardwright.planners.layouts.searching.switch_sets import SWITCHES
 from shardwright.planners.layouts.simulation import simulate, simulate_despite_rules
-from shardwright.planners.layouts.space import Axes
-from shardwright.planners.layouts.switch_sets import SWITCHES
 
 MOST_SHOWN = 5
 LEAST_GAIN = 0.01

@@ -12,7 +12,7 @@ from shardwright.cli.progress import progress_bar
 from shardwright.cli.settings import LAYOUT, with_settings
 from shardwright.files.text import recording_reads
 from shardwright.kernels.progress import reporting_to
-from shardwright.planners.layouts.typed import parse_values
+from shardwright.planners.layouts.listing.typed import parse_values
 
 _RUN = "What happened"
 

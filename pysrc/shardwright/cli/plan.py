@@ -19,7 +19,7 @@ from shardwright.job.layout import AXES
 from shardwright.job.topics import BUDGET, TUNING
 from shardwright.kernels.progress import reporting_to
 from shardwright.planners.layouts import LayoutPlan, LayoutSearch
-from shardwright.planners.layouts.typed import parse_pins, parse_values
+from shardwright.planners.layouts.listing.typed import parse_pins, parse_values
 from shardwright.pytorch import layouts
 
 if TYPE_CHECKING:

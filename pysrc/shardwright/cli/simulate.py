@@ -9,7 +9,7 @@ from shardwright.cli import options
 from shardwright.cli.exporting import Exporting, ExportOut, ExportTo
 from shardwright.cli.given import files_named, priced_by, protect, typed_flags
 from shardwright.cli.settings import LAYOUT, with_settings
-from shardwright.planners.layouts.typed import parse_values
+from shardwright.planners.layouts.listing.typed import parse_values
 from shardwright.pytorch import layouts
 
 

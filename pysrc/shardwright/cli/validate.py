@@ -11,7 +11,7 @@ from shardwright.cli.given import files_named, protect, typed_flags
 from shardwright.cli.output import show
 from shardwright.cli.settings import LAYOUT, with_settings
 from shardwright.files.text import recording_reads
-from shardwright.planners.layouts.typed import parse_values
+from shardwright.planners.layouts.listing.typed import parse_values
 
 AllOnGpu: TypeAlias = Annotated[
     str | None, Option(help="A built-in GPU or a TOML file, in place of what the rows say.")

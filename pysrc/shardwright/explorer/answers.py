@@ -13,10 +13,10 @@ from shardwright.files.display import GIB, Section, format_seconds, printable
 from shardwright.job.layout import AXES
 from shardwright.job.settings import SETTINGS
 from shardwright.planners.layouts import search_text
-from shardwright.planners.layouts.alternatives import frontier_of
+from shardwright.planners.layouts.listing.typed import parse_pins
 from shardwright.planners.layouts.prediction import LayoutPlan
+from shardwright.planners.layouts.searching.alternatives import frontier_of
 from shardwright.planners.layouts.simulation import simulate
-from shardwright.planners.layouts.typed import parse_pins
 from shardwright.plans import text
 from shardwright.plans.comparison import PlanComparison
 from shardwright.plans.plan import Alternative

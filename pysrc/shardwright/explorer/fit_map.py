@@ -11,12 +11,17 @@ from shardwright.job.layout import MAX_BATCH, MAX_SEQ_LEN
 from shardwright.planners.layouts.goals.contest import Contest
 from shardwright.planners.layouts.goals.points import Track, points_of
 from shardwright.planners.layouts.goals.survey import Survey
+from shardwright.planners.layouts.listing.space import Axes
 from shardwright.planners.layouts.prediction import LayoutPlan
-from shardwright.planners.layouts.ranking import Effort
-from shardwright.planners.layouts.recipes import SEARCHED, Recipes, recipes_of, split_choices
 from shardwright.planners.layouts.search import merged, open_job
+from shardwright.planners.layouts.searching.ranking import Effort
+from shardwright.planners.layouts.searching.recipes import (
+    SEARCHED,
+    Recipes,
+    recipes_of,
+    split_choices,
+)
 from shardwright.planners.layouts.simulation import simulate
-from shardwright.planners.layouts.space import Axes
 
 _BATCH_DOUBLINGS = range(-2, 3)
 _LENGTH_DOUBLINGS = range(-2, 7)

@@ -13,7 +13,7 @@ from shardwright.explorer.controls import LAYOUT, Control, Mode, controls_by_nam
 from shardwright.files.checked import Checked, CountOrZero, NotNegative
 from shardwright.files.display import printable
 from shardwright.job.layout import Batch
-from shardwright.planners.layouts.typed import parse_values
+from shardwright.planners.layouts.listing.typed import parse_values
 
 Text: TypeAlias = Annotated[str, Field(max_length=limits.MAX_FIELD_CHARACTERS)]
 FileName: TypeAlias = Annotated[str, Field(pattern=r"^[^/\\\x00]{1,120}$")]

@@ -9,7 +9,7 @@ import numpy as np
 from shardwright.errors import InputError, NothingFitsError, ShardwrightError
 from shardwright.hardware.cost_model import CostModel
 from shardwright.kernels.arrays import Counts
-from shardwright.planners.layouts.given import COLUMNS
+from shardwright.planners.layouts.listing.given import COLUMNS
 from shardwright.planners.layouts.plan_rows import Row
 from shardwright.planners.layouts.recorded.inputs import number_named
 from shardwright.sweeps.fixed import FixedLayouts

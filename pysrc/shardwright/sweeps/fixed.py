@@ -15,8 +15,13 @@ from shardwright.job.edits import take, with_edits
 from shardwright.job.job import Job
 from shardwright.job.layout import Accumulation, GivenLayout
 from shardwright.kernels.arrays import Counts, distinct_rows, grouped
-from shardwright.planners.layouts.given import COLUMNS, as_columns, numbers_or_reasons, with_tower
 from shardwright.planners.layouts.given_rows import GivenRows
+from shardwright.planners.layouts.listing.given import (
+    COLUMNS,
+    as_columns,
+    numbers_or_reasons,
+    with_tower,
+)
 from shardwright.planners.layouts.many import other_reasons, price_columns, price_given
 from shardwright.planners.layouts.plan_rows import PREDICTED, Row, plan_row
 from shardwright.planners.layouts.simulation import simulate

@@ -11,13 +11,13 @@ from shardwright.job.edits import with_edits
 from shardwright.job.job import Job
 from shardwright.job.settings import Recipe
 from shardwright.planners.burst import plan_burst
-from shardwright.planners.layouts.catalog import Catalog
-from shardwright.planners.layouts.outlook import Outlook
+from shardwright.planners.layouts.listing.catalog import Catalog
+from shardwright.planners.layouts.listing.space import Axes
 from shardwright.planners.layouts.plan_rows import OF_A_PLAN, Row, attributes, plan_row
-from shardwright.planners.layouts.ranking import Effort
-from shardwright.planners.layouts.recipes import Recipes, recipes_of
 from shardwright.planners.layouts.search import search_recipes
-from shardwright.planners.layouts.space import Axes
+from shardwright.planners.layouts.searching.outlook import Outlook
+from shardwright.planners.layouts.searching.ranking import Effort
+from shardwright.planners.layouts.searching.recipes import Recipes, recipes_of
 from shardwright.planners.sharding import plan_sharding
 
 Search: TypeAlias = Callable[[Row, int], list[Row]]

@@ -11,11 +11,11 @@ from shardwright.hardware.spec import MAX_GPUS
 from shardwright.job.framework import ADAPTER_FRAMEWORK
 from shardwright.job.job import Job
 from shardwright.models.graph import LayerGraph
+from shardwright.planners.layouts.listing.space import Axes
 from shardwright.planners.layouts.prediction import LayoutPlan
-from shardwright.planners.layouts.recipes import FRAMEWORK_LISTS, Choices
 from shardwright.planners.layouts.search import best_or_none, best_subset, open_job
 from shardwright.planners.layouts.search_text import on_host
-from shardwright.planners.layouts.space import Axes
+from shardwright.planners.layouts.searching.recipes import FRAMEWORK_LISTS, Choices
 
 _MOST_GPUS_NAMED = 4
 _MOST_DOUBLINGS = 12

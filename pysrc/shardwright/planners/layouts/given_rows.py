@@ -16,7 +16,7 @@ from shardwright.job.edits import DIMENSIONS, FIGURES, SHAPE_FLAGS
 from shardwright.job.settings import ALIASES, Options
 from shardwright.kernels.arrays import Counts, Flags, distinct_rows
 from shardwright.models.transformer import Transformer
-from shardwright.planners.layouts.given import COLUMNS
+from shardwright.planners.layouts.listing.given import COLUMNS
 from shardwright.planners.layouts.results import RESULTS
 
 OF_LAYOUT = (*COLUMNS, "dp")

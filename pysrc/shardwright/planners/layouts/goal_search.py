@@ -10,8 +10,8 @@ from shardwright.planners.layouts.goals.contest import Contest
 from shardwright.planners.layouts.goals.points import Track, points_of
 from shardwright.planners.layouts.goals.standings import Entry
 from shardwright.planners.layouts.goals.survey import Survey
+from shardwright.planners.layouts.listing.space import Axes
 from shardwright.planners.layouts.prediction import LayoutPlan
-from shardwright.planners.layouts.ranking import Effort
 from shardwright.planners.layouts.search import (
     LayoutSearch,
     fullness,
@@ -19,7 +19,7 @@ from shardwright.planners.layouts.search import (
     nearest_miss,
     search_recipes,
 )
-from shardwright.planners.layouts.space import Axes
+from shardwright.planners.layouts.searching.ranking import Effort
 
 
 class TooLateError(NothingFitsError):

@@ -18,19 +18,19 @@ from shardwright.job.settings import ALIASES, Cluster, Recipe, partial_recipe
 from shardwright.kernels.arrays import Counts, grouped
 from shardwright.models.loading import load_any_model
 from shardwright.planners.layouts.columns import NAMED_VALUES, Columns
-from shardwright.planners.layouts.evaluation import Evaluation, Split, evaluate, launch_note
-from shardwright.planners.layouts.given import (
+from shardwright.planners.layouts.given_rows import OF_LAYOUT, GivenRows
+from shardwright.planners.layouts.listing.given import (
     as_columns,
     as_numbers,
     numbers_or_reasons,
     with_tower,
     wrong_dp,
 )
-from shardwright.planners.layouts.given_rows import OF_LAYOUT, GivenRows
-from shardwright.planners.layouts.ranking import Effort
+from shardwright.planners.layouts.pricing.evaluation import Evaluation, Split, evaluate, launch_note
 from shardwright.planners.layouts.recorded.inputs import Call, Number, number_named
 from shardwright.planners.layouts.results import Results, earlier_results
-from shardwright.planners.layouts.rules import strictest_tier
+from shardwright.planners.layouts.searching.ranking import Effort
+from shardwright.planners.layouts.validity.rules import strictest_tier
 from shardwright.plans.figures import derived_figures
 
 _ROWS_AT_ONCE = 1 << 17

@@ -20,9 +20,8 @@ from shardwright.planners.layouts.goals.clusters import Prices, priced, read_clu
 from shardwright.planners.layouts.goals.points import Track
 from shardwright.planners.layouts.goals.ranges import Sizes
 from shardwright.planners.layouts.goals.survey import Survey
+from shardwright.planners.layouts.listing.space import Axes
 from shardwright.planners.layouts.prediction import LayoutPlan
-from shardwright.planners.layouts.ranking import Effort
-from shardwright.planners.layouts.recipes import SEARCHED, Choices, recipes_of, split_choices
 from shardwright.planners.layouts.search import (
     LayoutSearch,
     best_or_none,
@@ -30,7 +29,13 @@ from shardwright.planners.layouts.search import (
     open_job,
     search,
 )
-from shardwright.planners.layouts.space import Axes
+from shardwright.planners.layouts.searching.ranking import Effort
+from shardwright.planners.layouts.searching.recipes import (
+    SEARCHED,
+    Choices,
+    recipes_of,
+    split_choices,
+)
 from shardwright.planners.layouts.subsets import alone_note
 
 Numbers: TypeAlias = int | Iterable[int] | None

@@ -21,18 +21,18 @@ from shardwright.kernels.arrays import Counts
 from shardwright.kernels.pipeline import CATEGORIES, PipelineJob
 from shardwright.models.graph import LayerGraph
 from shardwright.models.transformer import Transformer
-from shardwright.planners.layouts import breakdown
-from shardwright.planners.layouts.alternatives import alternatives_to
 from shardwright.planners.layouts.columns import Columns
-from shardwright.planners.layouts.context_modes import swapping_ranks
-from shardwright.planners.layouts.evaluation import evaluate, tables_for
-from shardwright.planners.layouts.gpu_orders import GpuOrders
-from shardwright.planners.layouts.launch_rules import launch_rules
-from shardwright.planners.layouts.order import Order, names_by_rank
-from shardwright.planners.layouts.rule import Tier
-from shardwright.planners.layouts.rules import all_rules
-from shardwright.planners.layouts.space import Axes
-from shardwright.planners.layouts.tables import host_bytes
+from shardwright.planners.layouts.listing.context_modes import swapping_ranks
+from shardwright.planners.layouts.listing.space import Axes
+from shardwright.planners.layouts.pricing import breakdown
+from shardwright.planners.layouts.pricing.evaluation import evaluate, tables_for
+from shardwright.planners.layouts.pricing.tables import host_bytes
+from shardwright.planners.layouts.searching.alternatives import alternatives_to
+from shardwright.planners.layouts.validity.gpu_orders import GpuOrders
+from shardwright.planners.layouts.validity.launch_rules import launch_rules
+from shardwright.planners.layouts.validity.order import Order, names_by_rank
+from shardwright.planners.layouts.validity.rule import Tier
+from shardwright.planners.layouts.validity.rules import all_rules
 from shardwright.plans import text
 from shardwright.plans.plan import Alternative, Alternatives, Launch, Placed, Plan
 
@@ -194,7 +194,7 @@ class LayoutPlan(Plan):
 
     def timeline(self) -> "Timeline":
         """The step, replayed by the engine. One rank stands for each pipeline stage."""
-        from shardwright.planners.layouts.lowering import step_timeline
+        from shardwright.planners.layouts.pricing.lowering import step_timeline
 
         return step_timeline(self._tables.lower(), self.layout.pp, self.layout.gpu_order)
 

@@ -15,15 +15,15 @@ from shardwright.job.schedules import suits
 from shardwright.models.graph import LayerGraph
 from shardwright.models.loading import AnyModel
 from shardwright.planners.layouts.columns import Columns
-from shardwright.planners.layouts.evaluation import Split, evaluate
-from shardwright.planners.layouts.given import layout_numbers, with_tower, wrong_dp
-from shardwright.planners.layouts.gpu_orders import GpuOrders
-from shardwright.planners.layouts.order import Order, read_order
+from shardwright.planners.layouts.listing.given import layout_numbers, with_tower, wrong_dp
 from shardwright.planners.layouts.prediction import LayoutPlan
-from shardwright.planners.layouts.recipes import FRAMEWORK_LISTS, SEARCHED
-from shardwright.planners.layouts.rule import Tier
-from shardwright.planners.layouts.rules import strictest_tier
-from shardwright.planners.layouts.switch_sets import SWITCHES
+from shardwright.planners.layouts.pricing.evaluation import Split, evaluate
+from shardwright.planners.layouts.searching.recipes import FRAMEWORK_LISTS, SEARCHED
+from shardwright.planners.layouts.searching.switch_sets import SWITCHES
+from shardwright.planners.layouts.validity.gpu_orders import GpuOrders
+from shardwright.planners.layouts.validity.order import Order, read_order
+from shardwright.planners.layouts.validity.rule import Tier
+from shardwright.planners.layouts.validity.rules import strictest_tier
 
 if TYPE_CHECKING:
     from shardwright.plans.saved import SavedPlan

@@ -14,15 +14,15 @@ from shardwright.files.text import PathLike
 from shardwright.job.job import Job
 from shardwright.models.graph import LayerGraph
 from shardwright.planners.layouts import search_text
-from shardwright.planners.layouts.catalog import IDENTITY
 from shardwright.planners.layouts.goals.contest import Contest
 from shardwright.planners.layouts.goals.points import Track, points_of
 from shardwright.planners.layouts.goals.survey import Survey
-from shardwright.planners.layouts.gpu_orders import MOST_ORDERS, GpuOrders
+from shardwright.planners.layouts.listing.catalog import IDENTITY
+from shardwright.planners.layouts.listing.space import Axes
 from shardwright.planners.layouts.plan_rows import ranked_rows
 from shardwright.planners.layouts.prediction import SETTLED_AXES, LayoutPlan
-from shardwright.planners.layouts.ranking import Candidate, Effort
-from shardwright.planners.layouts.recipes import (
+from shardwright.planners.layouts.searching.ranking import Candidate, Effort
+from shardwright.planners.layouts.searching.recipes import (
     SEARCHED,
     Choices,
     RecipeJob,
@@ -30,13 +30,18 @@ from shardwright.planners.layouts.recipes import (
     recipes_of,
     split_choices,
 )
-from shardwright.planners.layouts.relief import near_pace_s, with_relief
-from shardwright.planners.layouts.search_steps import Ranked, Rankings, leanest, rank
+from shardwright.planners.layouts.searching.relief import near_pace_s, with_relief
+from shardwright.planners.layouts.searching.search_steps import Ranked, Rankings, leanest, rank
+from shardwright.planners.layouts.searching.shortlist import (
+    Pick,
+    Shortlist,
+    lacks_usual_rivals,
+    shortlist,
+)
+from shardwright.planners.layouts.searching.switch_sets import SWITCHES
 from shardwright.planners.layouts.second_thoughts import second_thoughts
-from shardwright.planners.layouts.shortlist import Pick, Shortlist, lacks_usual_rivals, shortlist
-from shardwright.planners.layouts.space import Axes
 from shardwright.planners.layouts.subsets import smaller_clusters, subset_note
-from shardwright.planners.layouts.switch_sets import SWITCHES
+from shardwright.planners.layouts.validity.gpu_orders import MOST_ORDERS, GpuOrders
 from shardwright.plans import text
 
 if TYPE_CHECKING:

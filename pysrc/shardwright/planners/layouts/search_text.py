@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from shardwright.files.display import GIB, Section, format_duration, format_money, format_seconds
 from shardwright.planners.layouts.goals.survey import Survey
 from shardwright.planners.layouts.prediction import LayoutPlan, settings_text
-from shardwright.planners.layouts.recipes import SEARCHED
-from shardwright.planners.layouts.shortlist import NEAR, PRICE_OF_ROOM
-from shardwright.planners.layouts.switch_sets import SWITCHES
+from shardwright.planners.layouts.searching.recipes import SEARCHED
+from shardwright.planners.layouts.searching.shortlist import NEAR, PRICE_OF_ROOM
+from shardwright.planners.layouts.searching.switch_sets import SWITCHES
 
 
 def ranking_table(

@@ -16,7 +16,7 @@ from shardwright.models.loading import AnyModel, AnyModelSource, load_any_model
 from shardwright.planners.layouts.prediction import LayoutPlan
 from shardwright.planners.layouts.recorded.calls import price_call
 from shardwright.planners.layouts.request import Request
-from shardwright.planners.layouts.rule import Tier
+from shardwright.planners.layouts.validity.rule import Tier
 
 if TYPE_CHECKING:
     from shardwright.plans.saved import SavedPlan

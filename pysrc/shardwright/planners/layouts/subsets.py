@@ -5,8 +5,8 @@ from itertools import combinations
 
 from shardwright.files.display import format_seconds
 from shardwright.job.job import Job
+from shardwright.planners.layouts.listing.space import Axes
 from shardwright.planners.layouts.prediction import LayoutPlan
-from shardwright.planners.layouts.space import Axes
 
 
 def smaller_clusters(job: Job, axes: Axes) -> Iterator[tuple[Job, Axes]]:

@@ -11,7 +11,7 @@ from shardwright.planners.layouts.goals import ranges
 from shardwright.planners.layouts.goals.clusters import Cluster, priced
 from shardwright.planners.layouts.goals.points import Track
 from shardwright.planners.layouts.goals.survey import Survey
-from shardwright.planners.layouts.recipes import Choices, listed, recipes_of
+from shardwright.planners.layouts.searching.recipes import Choices, listed, recipes_of
 
 
 def read_tracks(

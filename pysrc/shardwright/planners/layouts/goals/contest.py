@@ -7,11 +7,11 @@ from shardwright.errors import NoValidLayoutError
 from shardwright.planners.layouts.goals.points import Point
 from shardwright.planners.layouts.goals.sieve import sieves_of
 from shardwright.planners.layouts.goals.standings import Entry, Standings
-from shardwright.planners.layouts.ranking import Effort
-from shardwright.planners.layouts.recipes import RecipeJob
-from shardwright.planners.layouts.relief import changes, leading_pace_s, with_relief
-from shardwright.planners.layouts.search_steps import Ranked, rank
-from shardwright.planners.layouts.space import Axes
+from shardwright.planners.layouts.listing.space import Axes
+from shardwright.planners.layouts.searching.ranking import Effort
+from shardwright.planners.layouts.searching.recipes import RecipeJob
+from shardwright.planners.layouts.searching.relief import changes, leading_pace_s, with_relief
+from shardwright.planners.layouts.searching.search_steps import Ranked, rank
 
 
 class Contest:

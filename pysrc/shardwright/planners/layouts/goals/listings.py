@@ -8,12 +8,12 @@ import numpy as np
 from shardwright.errors import NoValidLayoutError
 from shardwright.job.job import Job
 from shardwright.kernels.arrays import Floats, Indices
-from shardwright.planners.layouts import space
-from shardwright.planners.layouts.catalog import Space
 from shardwright.planners.layouts.columns import Columns
-from shardwright.planners.layouts.ranking import Ranker
-from shardwright.planners.layouts.recipes import RecipeJob
-from shardwright.planners.layouts.space import Axes
+from shardwright.planners.layouts.listing import space
+from shardwright.planners.layouts.listing.catalog import Space
+from shardwright.planners.layouts.listing.space import Axes
+from shardwright.planners.layouts.searching.ranking import Ranker
+from shardwright.planners.layouts.searching.recipes import RecipeJob
 
 Sizes: TypeAlias = Sequence[tuple[int, int]]
 """Pairs of a GPU count and a length."""

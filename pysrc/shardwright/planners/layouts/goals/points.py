@@ -9,7 +9,7 @@ import numpy as np
 
 from shardwright.job.job import Job
 from shardwright.planners.layouts.goals.survey import Survey
-from shardwright.planners.layouts.recipes import Recipes
+from shardwright.planners.layouts.searching.recipes import Recipes
 from shardwright.plans.figures import derived_figures
 
 Score: TypeAlias = tuple[float, float]

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from shardwright.errors import InputError
 from shardwright.files.checked import split_list
-from shardwright.planners.layouts.space import Axes
+from shardwright.planners.layouts.listing.space import Axes
 
 MAX_POINTS = 10_000
 

@@ -11,10 +11,10 @@ from shardwright.kernels.arrays import Floats
 from shardwright.planners.layouts.columns import Columns
 from shardwright.planners.layouts.goals.listings import FEW_SETTINGS, Listing, Listings
 from shardwright.planners.layouts.goals.points import Point
-from shardwright.planners.layouts.ranking import PROOF, Effort, Ranker
-from shardwright.planners.layouts.relief import relieved_places
-from shardwright.planners.layouts.space import Axes, list_variants
-from shardwright.planners.layouts.switch_sets import SWITCHES, open_switches
+from shardwright.planners.layouts.listing.space import Axes, list_variants
+from shardwright.planners.layouts.searching.ranking import PROOF, Effort, Ranker
+from shardwright.planners.layouts.searching.relief import relieved_places
+from shardwright.planners.layouts.searching.switch_sets import SWITCHES, open_switches
 
 Limit: TypeAlias = Callable[[Point, int], float]
 """The slowest pace of interest, at a point and with a recipe. It only falls; 0 is no interest."""

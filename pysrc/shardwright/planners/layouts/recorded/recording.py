@@ -16,19 +16,19 @@ from shardwright.models.loading import AnyModel
 from shardwright.models.model import Model
 from shardwright.models.transformer import Transformer
 from shardwright.planners.layouts.columns import Columns
-from shardwright.planners.layouts.evaluation import (
+from shardwright.planners.layouts.prediction import LayoutPlan
+from shardwright.planners.layouts.pricing.evaluation import (
     launch_note,
     rules_for,
     tables_for,
     variants_of,
 )
-from shardwright.planners.layouts.gpu_orders import GpuOrders
-from shardwright.planners.layouts.prediction import LayoutPlan
 from shardwright.planners.layouts.recorded.inputs import Call, Number
 from shardwright.planners.layouts.recorded.stand_ins import build_traced, with_open_depth
 from shardwright.planners.layouts.recorded.variant import UNTIMED, Timed, Variant
 from shardwright.planners.layouts.request import Request
-from shardwright.planners.layouts.rules import strictest_tier
+from shardwright.planners.layouts.validity.gpu_orders import GpuOrders
+from shardwright.planners.layouts.validity.rules import strictest_tier
 
 
 class Recording:

@@ -11,9 +11,9 @@ from shardwright.kernels.arrays import Counts, Floats, Indices, distinct_rows, g
 from shardwright.kernels.pipeline import PIPELINE_FIELDS, Outcomes, PipelineJob
 from shardwright.kernels.tape import Recorder, Tape, Text, Traced
 from shardwright.planners.layouts.columns import Columns
-from shardwright.planners.layouts.evaluation import preference
+from shardwright.planners.layouts.pricing.evaluation import preference
+from shardwright.planners.layouts.pricing.tables import host_bytes
 from shardwright.planners.layouts.recorded.stand_ins import period_of
-from shardwright.planners.layouts.tables import host_bytes
 from shardwright.plans.figures import derived_numbers
 
 UNTIMED = (1.0, 1.0)

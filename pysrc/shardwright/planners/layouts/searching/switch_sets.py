@@ -8,9 +8,9 @@ from shardwright.job.job import Job
 from shardwright.job.tuning import members
 from shardwright.models.model import Model
 from shardwright.planners.layouts.columns import AUTO, NO_RECOMPUTE, Columns
-from shardwright.planners.layouts.launch_rules import launch_rules
-from shardwright.planners.layouts.offload_rules import offload_rules
-from shardwright.planners.layouts.switch_rules import switch_rules
+from shardwright.planners.layouts.validity.launch_rules import launch_rules
+from shardwright.planners.layouts.validity.offload_rules import offload_rules
+from shardwright.planners.layouts.validity.switch_rules import switch_rules
 
 SWITCHES = (
     *("dispatcher", "fused_grouped_mlp", "shared_expert_overlap", "ep_overlap"),

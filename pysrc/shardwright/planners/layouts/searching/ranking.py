@@ -19,19 +19,19 @@ from shardwright.kernels.pipeline import (
     PipelineJob,
     Ranking,
 )
-from shardwright.planners.layouts.catalog import IDENTITY, Catalog, Space
 from shardwright.planners.layouts.columns import FEWEST, Columns
-from shardwright.planners.layouts.gpu_orders import GpuOrders
-from shardwright.planners.layouts.recipes import RecipeJob
-from shardwright.planners.layouts.screen import Screen
-from shardwright.planners.layouts.space import (
+from shardwright.planners.layouts.listing.catalog import IDENTITY, Catalog, Space
+from shardwright.planners.layouts.listing.space import (
     Axes,
     list_expert_variants,
     list_variants,
     varies_experts,
     varies_sequence_parallel,
 )
-from shardwright.planners.layouts.tables import build_tables
+from shardwright.planners.layouts.pricing.tables import build_tables
+from shardwright.planners.layouts.searching.recipes import RecipeJob
+from shardwright.planners.layouts.searching.screen import Screen
+from shardwright.planners.layouts.validity.gpu_orders import GpuOrders
 
 TRIALS = 3
 MAX_TOP = 1_000_000

@@ -9,8 +9,8 @@ from shardwright.costs.widths import casts_shards
 from shardwright.job.job import Job
 from shardwright.models.model import Model
 from shardwright.planners.layouts.columns import FULL_RECOMPUTE, NO_RECOMPUTE, Columns
-from shardwright.planners.layouts.rule import Rule, Tier
-from shardwright.planners.layouts.switch_rules import needs
+from shardwright.planners.layouts.validity.rule import Rule, Tier
+from shardwright.planners.layouts.validity.switch_rules import needs
 
 
 def recompute_rules(job: Job, c: Columns) -> Iterator[Rule]:

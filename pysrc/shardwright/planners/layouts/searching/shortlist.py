@@ -9,9 +9,9 @@ from shardwright.job.job import Job
 from shardwright.job.layout import Layout
 from shardwright.kernels.arrays import Counts, Flags
 from shardwright.planners.layouts.columns import FULL_RECOMPUTE, NAMED_VALUES, Columns
-from shardwright.planners.layouts.ranking import Candidate, Effort
-from shardwright.planners.layouts.recipes import RecipeJob
-from shardwright.planners.layouts.search_steps import Ranked, Rankings
+from shardwright.planners.layouts.searching.ranking import Candidate, Effort
+from shardwright.planners.layouts.searching.recipes import RecipeJob
+from shardwright.planners.layouts.searching.search_steps import Ranked, Rankings
 
 NEAR = 0.02
 """A simpler layout may be so much slower than the winner."""

@@ -4,7 +4,7 @@ import re
 
 from shardwright.errors import InputError
 from shardwright.files.checked import split_list
-from shardwright.planners.layouts.space import MAX_AXIS_VALUES
+from shardwright.planners.layouts.listing.space import MAX_AXIS_VALUES
 
 
 def parse_values(flag: str, text: str | None) -> list[int | str] | None:

@@ -9,10 +9,10 @@ from shardwright.errors import InputError
 from shardwright.files.display import GIB
 from shardwright.job.job import Job
 from shardwright.job.layout import Layout
-from shardwright.planners.layouts.ranking import Candidate, Effort, Ranker
-from shardwright.planners.layouts.recipes import RecipeJob
-from shardwright.planners.layouts.search_steps import rank
-from shardwright.planners.layouts.space import Axes
+from shardwright.planners.layouts.listing.space import Axes
+from shardwright.planners.layouts.searching.ranking import Candidate, Effort, Ranker
+from shardwright.planners.layouts.searching.recipes import RecipeJob
+from shardwright.planners.layouts.searching.search_steps import rank
 from shardwright.plans.plan import Alternative, Alternatives
 
 _CAP_RATIO = 0.9

@@ -11,16 +11,16 @@ from shardwright.job.schedules import TRAITS
 from shardwright.kernels.arrays import Counts, Flags, Floats, distinct_rows
 from shardwright.kernels.pipeline import Outcomes, PipelineJob
 from shardwright.planners.layouts.columns import AUTO, Columns
-from shardwright.planners.layouts.gpu_orders import GpuOrders
-from shardwright.planners.layouts.order import Order
-from shardwright.planners.layouts.rule import Rule, Tier
-from shardwright.planners.layouts.rules import all_rules
-from shardwright.planners.layouts.space import (
+from shardwright.planners.layouts.listing.space import (
     expert_tp_choices,
     virtual_stage_choices,
     with_sequence_parallel,
 )
-from shardwright.planners.layouts.tables import build_tables, host_bytes
+from shardwright.planners.layouts.pricing.tables import build_tables, host_bytes
+from shardwright.planners.layouts.validity.gpu_orders import GpuOrders
+from shardwright.planners.layouts.validity.order import Order
+from shardwright.planners.layouts.validity.rule import Rule, Tier
+from shardwright.planners.layouts.validity.rules import all_rules
 
 Split: TypeAlias = tuple[int, ...]
 

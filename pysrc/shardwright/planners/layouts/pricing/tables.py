@@ -38,15 +38,15 @@ from shardwright.planners.layouts.columns import (
     Columns,
     filled,
 )
-from shardwright.planners.layouts.gpu_orders import GpuOrders
 from shardwright.planners.layouts.placement import RankGrid
-from shardwright.planners.layouts.priced_rows import PricedRows
-from shardwright.planners.layouts.sharing import (
+from shardwright.planners.layouts.pricing.priced_rows import PricedRows
+from shardwright.planners.layouts.pricing.sharing import (
     held_groups,
     overlap_costs,
     state_axes,
     state_pricers,
 )
+from shardwright.planners.layouts.validity.gpu_orders import GpuOrders
 
 Fields = dict[str, Any]
 

@@ -7,9 +7,9 @@ import numpy as np
 
 from shardwright.job.job import Job
 from shardwright.planners.layouts.columns import Columns
-from shardwright.planners.layouts.ranking import Candidate, Effort, Ranker, Scope
-from shardwright.planners.layouts.recipes import RecipeJob
-from shardwright.planners.layouts.space import Axes, list_among
+from shardwright.planners.layouts.listing.space import Axes, list_among
+from shardwright.planners.layouts.searching.ranking import Candidate, Effort, Ranker, Scope
+from shardwright.planners.layouts.searching.recipes import RecipeJob
 
 _SMALL_JOB = Scope(100_000_000)
 _MEDIUM_JOB = Scope(2_500_000, reach=1.06, slack=1.03)

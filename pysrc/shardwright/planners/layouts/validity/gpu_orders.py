@@ -13,7 +13,7 @@ from shardwright.errors import InputError
 from shardwright.hardware import GPUS
 from shardwright.job.job import Job
 from shardwright.planners.layouts.columns import Columns
-from shardwright.planners.layouts.rule import Rule
+from shardwright.planners.layouts.validity.rule import Rule
 
 GpuOrder: TypeAlias = tuple[int, ...]
 """For each pipeline rank, an index into the job's pools."""

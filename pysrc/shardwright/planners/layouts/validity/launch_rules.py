@@ -16,8 +16,8 @@ from shardwright.job.framework import RECOMPUTE
 from shardwright.job.implied import is_second_fsdp
 from shardwright.job.job import Job
 from shardwright.planners.layouts.columns import Columns
-from shardwright.planners.layouts.rule import Rule, Tier
-from shardwright.planners.layouts.switch_rules import needs
+from shardwright.planners.layouts.validity.rule import Rule, Tier
+from shardwright.planners.layouts.validity.switch_rules import needs
 
 
 def launch_rules(job: Job, c: Columns) -> Iterator[Rule]:

@@ -16,7 +16,7 @@ from shardwright.job.schedules import TRAITS
 from shardwright.kernels.arrays import Counts, as_indices
 from shardwright.models.graph import LayerGraph
 from shardwright.planners.layouts.columns import AUTO, NAMED_VALUES, Columns, implied_recompute
-from shardwright.planners.layouts.context_modes import launched_mode
+from shardwright.planners.layouts.listing.context_modes import launched_mode
 
 COLUMNS = ("gpus", "global_batch", "seq_len", *(name for name in AXES if name != "dp"))
 """What may differ between the layouts of one job."""

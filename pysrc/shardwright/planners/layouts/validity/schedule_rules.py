@@ -8,8 +8,8 @@ from shardwright.job.job import Job
 from shardwright.job.schedules import TRAITS
 from shardwright.kernels.arrays import Flags
 from shardwright.planners.layouts.columns import NAMED_VALUES, Columns
-from shardwright.planners.layouts.order import Order
-from shardwright.planners.layouts.rule import Rule, Tier
+from shardwright.planners.layouts.validity.order import Order
+from shardwright.planners.layouts.validity.rule import Rule, Tier
 
 _INTERLEAVED = NAMED_VALUES["schedule"].index("interleaved")
 

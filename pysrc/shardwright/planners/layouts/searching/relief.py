@@ -16,15 +16,21 @@ from shardwright.hardware.host import Host
 from shardwright.job.job import Job
 from shardwright.kernels.arrays import Counts, Floats, Indices
 from shardwright.kernels.pipeline import COMPUTE_FIELDS, STATE_FIELDS, PipelineJob
-from shardwright.planners.layouts.catalog import IDENTITY
 from shardwright.planners.layouts.columns import NO_RECOMPUTE, Columns
-from shardwright.planners.layouts.ranking import Effort, Ranker
-from shardwright.planners.layouts.recipes import RecipeJob
-from shardwright.planners.layouts.screen import graphed_waits_s
-from shardwright.planners.layouts.search_steps import Part, Ranked, Rankings, is_small, rank
-from shardwright.planners.layouts.shortlist import NEAR
-from shardwright.planners.layouts.space import Axes
-from shardwright.planners.layouts.switch_sets import first_allowed, open_switches
+from shardwright.planners.layouts.listing.catalog import IDENTITY
+from shardwright.planners.layouts.listing.space import Axes
+from shardwright.planners.layouts.searching.ranking import Effort, Ranker
+from shardwright.planners.layouts.searching.recipes import RecipeJob
+from shardwright.planners.layouts.searching.screen import graphed_waits_s
+from shardwright.planners.layouts.searching.search_steps import (
+    Part,
+    Ranked,
+    Rankings,
+    is_small,
+    rank,
+)
+from shardwright.planners.layouts.searching.shortlist import NEAR
+from shardwright.planners.layouts.searching.switch_sets import first_allowed, open_switches
 from shardwright.plans.plan import ROUNDING
 
 _OF_EXPERT_GRAPHS = ("attn moe_router moe_preprocess",)

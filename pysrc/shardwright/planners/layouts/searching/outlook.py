@@ -8,12 +8,12 @@ import numpy as np
 
 from shardwright.job.job import Job
 from shardwright.kernels.arrays import distinct_rows
-from shardwright.planners.layouts.catalog import Catalog, Space
-from shardwright.planners.layouts.ranking import Ranker
-from shardwright.planners.layouts.recipes import RecipeJob
-from shardwright.planners.layouts.screen import Screen
-from shardwright.planners.layouts.space import Axes, list_at_sizes
-from shardwright.planners.layouts.tables import work_key
+from shardwright.planners.layouts.listing.catalog import Catalog, Space
+from shardwright.planners.layouts.listing.space import Axes, list_at_sizes
+from shardwright.planners.layouts.pricing.tables import work_key
+from shardwright.planners.layouts.searching.ranking import Ranker
+from shardwright.planners.layouts.searching.recipes import RecipeJob
+from shardwright.planners.layouts.searching.screen import Screen
 
 _FEWEST_SEARCHES = 8
 _MOST_SETTINGS_EACH = 2000

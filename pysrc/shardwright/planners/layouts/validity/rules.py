@@ -13,13 +13,13 @@ from shardwright.kernels.arrays import Flags
 from shardwright.kernels.pipeline import MAX_CHUNKS, MAX_PASSES
 from shardwright.models.graph.folding import FoldedGraph
 from shardwright.planners.layouts.columns import AUTO, NAMED_VALUES, Columns, divisors
-from shardwright.planners.layouts.gpu_orders import cluster_rules
-from shardwright.planners.layouts.launch_rules import launch_rules, launch_schedule_rules
-from shardwright.planners.layouts.offload_rules import accumulation_rules, offload_rules
-from shardwright.planners.layouts.order import Order
-from shardwright.planners.layouts.rule import Row, Rule, Tier
-from shardwright.planners.layouts.schedule_rules import order_rules, shape_rules
-from shardwright.planners.layouts.switch_rules import overlap_schedule_rules, switch_rules
+from shardwright.planners.layouts.validity.gpu_orders import cluster_rules
+from shardwright.planners.layouts.validity.launch_rules import launch_rules, launch_schedule_rules
+from shardwright.planners.layouts.validity.offload_rules import accumulation_rules, offload_rules
+from shardwright.planners.layouts.validity.order import Order
+from shardwright.planners.layouts.validity.rule import Row, Rule, Tier
+from shardwright.planners.layouts.validity.schedule_rules import order_rules, shape_rules
+from shardwright.planners.layouts.validity.switch_rules import overlap_schedule_rules, switch_rules
 
 
 def strictest_tier(job: Job) -> Tier:

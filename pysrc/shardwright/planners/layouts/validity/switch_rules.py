@@ -15,7 +15,7 @@ from shardwright.job.switches import OF_EXPERTS
 from shardwright.job.tuning import members
 from shardwright.models.graph import LayerGraph
 from shardwright.planners.layouts.columns import NAMED_VALUES, Columns
-from shardwright.planners.layouts.rule import Rule, Tier
+from shardwright.planners.layouts.validity.rule import Rule, Tier
 
 # The sizes that DeepEP's `Buffer.get_dispatch_config` knows. It takes 8 ranks for a node.
 _DEEPEP_GROUPS = (2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 144, 160)

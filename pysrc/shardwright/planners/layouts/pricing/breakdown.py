@@ -15,7 +15,7 @@ from shardwright.kernels.pipeline import (
     PipelineJob,
 )
 from shardwright.planners.layouts.columns import NO_RECOMPUTE, Columns
-from shardwright.planners.layouts.tables import unit_layout
+from shardwright.planners.layouts.pricing.tables import unit_layout
 
 _LOCAL_COPIES = ("first_unpack", "forward_unpack", "backward_unpack", "pack")
 """Part of data traffic's cost. With no replica to send to, they are compute."""

@@ -11,10 +11,10 @@ from shardwright.errors import InputError
 from shardwright.files.checked import split_list
 from shardwright.job.job import Job
 from shardwright.job.settings import Recipe, partial_recipe
-from shardwright.planners.layouts.catalog import Catalog
-from shardwright.planners.layouts.priced_rows import PricedRows
-from shardwright.planners.layouts.space import Axes, list_layouts
-from shardwright.planners.layouts.switch_sets import SWITCHES, expert_sets
+from shardwright.planners.layouts.listing.catalog import Catalog
+from shardwright.planners.layouts.listing.space import Axes, list_layouts
+from shardwright.planners.layouts.pricing.priced_rows import PricedRows
+from shardwright.planners.layouts.searching.switch_sets import SWITCHES, expert_sets
 
 FRAMEWORK_LISTS = {"offload": "offload", "loss": "losses", "kernels": "kernels"}
 """These leave what is learned as it is, so they are tried unasked. Each has its list in `Rules`."""

@@ -15,15 +15,6 @@ from shardwright.job.job import Job
 from shardwright.job.layout import AXES, Batch, Degree, SeqLen
 from shardwright.kernels.arrays import Counts, Flags, distinct_rows
 from shardwright.models.model import Model
-from shardwright.planners.layouts import rules
-from shardwright.planners.layouts.catalog import (
-    MODES,
-    Catalog,
-    Space,
-    identity_of,
-    in_modes,
-    shapes,
-)
 from shardwright.planners.layouts.columns import (
     AUTO,
     FEWEST,
@@ -33,10 +24,19 @@ from shardwright.planners.layouts.columns import (
     check_count,
     divisors,
 )
-from shardwright.planners.layouts.context_modes import has_two_levels, launched_mode
-from shardwright.planners.layouts.gpu_orders import GpuOrders
-from shardwright.planners.layouts.offload_rules import accumulation_rules
-from shardwright.planners.layouts.rule import Row, Rule, Tier
+from shardwright.planners.layouts.listing.catalog import (
+    MODES,
+    Catalog,
+    Space,
+    identity_of,
+    in_modes,
+    shapes,
+)
+from shardwright.planners.layouts.listing.context_modes import has_two_levels, launched_mode
+from shardwright.planners.layouts.validity import rules
+from shardwright.planners.layouts.validity.gpu_orders import GpuOrders
+from shardwright.planners.layouts.validity.offload_rules import accumulation_rules
+from shardwright.planners.layouts.validity.rule import Row, Rule, Tier
 
 MAX_AXIS_VALUES = 1 << 16
 _HIERARCHICAL = NAMED_VALUES["cp_mode"].index("hierarchical")

@@ -17,10 +17,10 @@ from shardwright.job.job import Job
 from shardwright.kernels.arrays import Floats, distinct_rows
 from shardwright.kernels.pipeline import SCHEDULES
 from shardwright.models.model import Model
-from shardwright.planners.layouts.catalog import Catalog, Space
 from shardwright.planners.layouts.columns import Columns, filled
-from shardwright.planners.layouts.priced_rows import PricedRows
-from shardwright.planners.layouts.tables import is_tuned, unit_layout, work_key
+from shardwright.planners.layouts.listing.catalog import Catalog, Space
+from shardwright.planners.layouts.pricing.priced_rows import PricedRows
+from shardwright.planners.layouts.pricing.tables import is_tuned, unit_layout, work_key
 
 _MANY_SETTINGS = 8000
 """With fewer, it costs less to price them all."""

@@ -1,0 +1,1 @@
+"""Turns limits, and layouts as users give them, into columns."""

@@ -1,0 +1,1 @@
+"""What a layout must satisfy to run."""
