@@ -22,10 +22,9 @@ struct Proposals {
 /// Placements that beat `cutoff`, hold at most `most_held` and fit the tables' GPUs.
 ///
 /// The family that they come from is fixed by the choices, by the `room` that branches may spread
-/// over, and by each of `limits`, which are on
-/// amplification and must fall. The GPUs only filter it, and only sound bounds skip a part of it,
-/// until `work_cap` is spent. With no work allowed, branches run one after another from rank 0.
-/// What `dealers` already know saves work, and changes nothing else.
+/// over, and by each of `limits`, which are on amplification and must fall. The GPUs only filter
+/// it, and only sound bounds skip a part of it, until `work_cap` is spent. With no work allowed,
+/// branches run one after another from rank 0. What `dealers` know saves work, and nothing else.
 Proposals propose(const Tables& tables, const Gradients& gradients, std::span<const Passes> passes,
                   Index room, std::span<const double> limits, Bytes most_held, Seconds cutoff,
                   std::int64_t work_cap, Dealers& dealers, Interrupt interrupt);

@@ -10,7 +10,7 @@ namespace {
 
 /// The host's shares in the blends that are tried. The bound changes fastest near 1.
 constexpr double hosts[] = {0, 0.3, 0.55, 0.75, 0.88, 0.96, 1};
-/// Places in that. The two paces come first, as a large graph may have time for no more.
+/// Their order. The two ends come first, as a large graph may have time for no more.
 constexpr std::size_t turns[] = {6, 0, 2, 3, 4, 5, 1};
 /// The device often sets the pace of forward where the host sets that of backward. So forward is
 /// also tried with these parts of the host's share.
@@ -24,7 +24,7 @@ constexpr Effort rough{12, 0.12};
 constexpr Effort closer[] = {{48, 0.06}, {160, 0.03}};
 constexpr std::int64_t most_rough_work = 100'000'000, most_closer_work = 130'000'000;
 
-/// The edges whose two ends no longer path joins. Without the others, a U-Net is a chain.
+/// For each edge, whether it skips no chain of tasks. Without the skips, a U-Net is a chain.
 std::vector<bool> without_skips(const Graph& graph) {
     std::vector<bool> kept(graph.first_input(graph.tasks()), true);
     // For each task, the first of the tasks before it that each feed the next.
@@ -97,8 +97,8 @@ class Bounder {
         const std::int64_t cap = std::min(work_.spent() + most_rough_work, most_work);
         if (!rises_at(even(start), cap)) return;
         for (double part : forward_parts) {
-            if (start == 0 || !rises_at({part * hosts[start], hosts[start]}, cap, rough_bias))
-                break;
+            const Blend uneven{part * hosts[start], hosts[start]};
+            if (start == 0 || !rises_at(uneven, cap, rough_bias)) break;
         }
         if (best_->relaxed.blend != even(start)) return;
         std::size_t host = start;
