@@ -72,11 +72,11 @@ class Bounder {
 
     bool is_met() const { return meets(known_, bound_); }
 
-    BlockChain chain(Blend blend, Update update, const std::vector<bool>& kept) const {
+    RelaxedChain chain(Blend blend, Update update, const std::vector<bool>& kept) const {
         return {{step_, ceilings_, blend, update}, kept, work_};
     }
 
-    Seconds take(const BlockChain& chain) {
+    Seconds take(const RelaxedChain& chain) {
         const Seconds own = walk(chain, known_, work_);
         bound_ = std::max(bound_, own);
         return own;
@@ -110,7 +110,7 @@ class Bounder {
     /// Tightens a chain roughly, and keeps it if it is the best so far.
     bool rises_at(Blend blend, std::int64_t cap, double bias = 0) {
         if (work_.spent() >= cap || is_met()) return false;
-        BlockChain own = chain(blend, Update::of_mean, all_);
+        RelaxedChain own = chain(blend, Update::of_mean, all_);
         own.tighten(rough, cap, work_);
         const Seconds found = take(own);
         if (found * (1 + bias) <= best_bound_) return false;
@@ -119,7 +119,7 @@ class Bounder {
         return true;
     }
 
-    void look_closer(BlockChain& chain) {
+    void look_closer(RelaxedChain& chain) {
         const std::int64_t cap = work_.spent() + most_closer_work;
         for (Effort effort : closer) {
             if (work_.spent() >= cap || is_met()) return;
@@ -136,7 +136,7 @@ class Bounder {
     std::vector<bool> all_;
     Seconds bound_ = 0;
     /// Of the chains that were tightened, the one with the highest bound.
-    std::optional<BlockChain> best_;
+    std::optional<RelaxedChain> best_;
     Seconds best_bound_ = 0;
 };
 

@@ -13,7 +13,7 @@ constexpr double rounding = 1e-4;
 
 }  // namespace
 
-BlockChain::BlockChain(Relaxed step, const std::vector<bool>& kept, Work& work)
+RelaxedChain::RelaxedChain(Relaxed step, const std::vector<bool>& kept, Work& work)
     : relaxed(std::move(step)) {
     for (Block block : cut_into_blocks(relaxed.graph, kept)) {
         blocks_.push_back(bound_block(relaxed, block, kept, work));
@@ -21,7 +21,7 @@ BlockChain::BlockChain(Relaxed step, const std::vector<bool>& kept, Work& work)
     find_rests(work);
 }
 
-void BlockChain::tighten(Effort effort, std::int64_t cap, Work& work) {
+void RelaxedChain::tighten(Effort effort, std::int64_t cap, Work& work) {
     const auto choices = std::views::iota(0, relaxed.graph.choices());
     std::set<Crossing> settled;
     for (bool has_risen = true; has_risen; find_rests(work)) {
@@ -37,7 +37,8 @@ void BlockChain::tighten(Effort effort, std::int64_t cap, Work& work) {
 }
 
 /// Gives whether there was anything to look at. A crossing is `settled` once its bound is found.
-bool BlockChain::raise(Crossing crossing, Effort effort, std::set<Crossing>& settled, Work& work) {
+bool RelaxedChain::raise(Crossing crossing, Effort effort, std::set<Crossing>& settled,
+                         Work& work) {
     const auto [block, from, to] = crossing;
     BlockBound& bound = blocks_[block];
     const Seconds time = bound.moving(from, to), shortest = rest_by(block, from, to);
@@ -61,17 +62,17 @@ bool BlockChain::raise(Crossing crossing, Effort effort, std::set<Crossing>& set
     return true;
 }
 
-Seconds BlockChain::from_join(std::size_t block, Index to) const {
+Seconds RelaxedChain::from_join(std::size_t block, Index to) const {
     return relaxed.time(blocks_[block].block.join, to) + rest(block + 1, to);
 }
 
-Seconds BlockChain::rest_by(std::size_t block, Index from, Index to) const {
+Seconds RelaxedChain::rest_by(std::size_t block, Index from, Index to) const {
     const BlockBound& bound = blocks_[block];
     const Seconds still = from == to ? bound.still[to] : infinity;
     return std::min(bound.moving(from, to), still) + from_join(block, to);
 }
 
-void BlockChain::find_rests(Work& work) {
+void RelaxedChain::find_rests(Work& work) {
     const Index choices = relaxed.graph.choices();
     rest_.assign(blocks_.size() * choices, infinity);
     rest_.resize(rest_.size() + choices, 0);

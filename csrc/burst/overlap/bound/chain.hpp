@@ -8,7 +8,7 @@
 
 namespace shardwright::burst {
 
-/// How closely `BlockChain::tighten` looks.
+/// How closely `RelaxedChain::tighten` looks.
 struct Effort {
     /// As `bound_by_places` takes it.
     std::size_t most_ways;
@@ -17,10 +17,10 @@ struct Effort {
 };
 
 /// A step's blocks, one after another, each with its bounds.
-class BlockChain {
+class RelaxedChain {
   public:
     /// Only the edges that are `kept` count.
-    BlockChain(Relaxed step, const std::vector<bool>& kept, Work& work);
+    RelaxedChain(Relaxed step, const std::vector<bool>& kept, Work& work);
 
     const Relaxed relaxed;
 

@@ -55,7 +55,7 @@ std::vector<bool> bucket_openers(const Step& step) {
 /// Walks from block to block, with the labels of each choice of the task between them.
 class Walk {
   public:
-    Walk(const BlockChain& chain, Work& work)
+    Walk(const RelaxedChain& chain, Work& work)
         : chain_(chain),
           relaxed_(chain.relaxed),
           graph_(relaxed_.graph),
@@ -144,7 +144,7 @@ class Walk {
         label.longest_update = std::max(label.longest_update, label.update);
     }
 
-    const BlockChain& chain_;
+    const RelaxedChain& chain_;
     const Relaxed& relaxed_;
     const Graph& graph_;
     Index choices_;
@@ -154,7 +154,7 @@ class Walk {
 
 }  // namespace
 
-Seconds walk(const BlockChain& chain, Seconds known, Work& work) {
+Seconds walk(const RelaxedChain& chain, Seconds known, Work& work) {
     return Walk(chain, work).run(known);
 }
 
