@@ -14,6 +14,8 @@ namespace {
 constexpr Index most_tasks = 200;
 /// Past this many choices, the widths are chosen as if no branches ran side by side.
 constexpr Index most_choices = 64;
+/// A choice that is so many times slower on one lane than another is not tried on several.
+constexpr double most_gain = 2.5;
 /// Blocks are dealt for these. Neither pace is ever ignored, so that it can break ties.
 constexpr Blend blends[] = {{0.05, 0.05}, {0.5, 0.5}, {0.95, 0.95}, {0.05, 0.95}};
 
@@ -44,11 +46,17 @@ std::vector<double> Lanes::shares(Blend blend, Ceilings ceilings) {
     std::vector<double> share(step_.table.size(), 1);
     for (std::size_t at = 0; at < blocks_.size() && choices <= most_choices; ++at) {
         const Block block = blocks_[at];
+        std::vector<Paced> row;
+        Seconds fastest = infinity;
         for (Index choice = 0; choice < choices; ++choice) {
-            if (is_hopeless(block, choice, ceilings)) continue;
+            fastest = std::min(fastest, row.emplace_back(in_a_row(block, choice)).slower());
+        }
+        for (Index choice = 0; choice < choices; ++choice) {
+            if (fastest * most_gain < row[choice].slower()) continue;
+            if (!is_allowed(block, choice, ceilings)) continue;
             const Laid& laid = lay(at, std::vector<Index>(block.size() + 2, choice));
             if (!laid.dealt) continue;
-            const Seconds before = blend.both(in_a_row(block, choice));
+            const Seconds before = blend.both(row[choice]);
             const Seconds after = blend.both(deal(laid, {nearest, 0}).time);
             for (Index task = block.fork + 1; task < block.join && after < before; ++task) {
                 share[task * choices + choice] = after / before;
@@ -216,16 +224,10 @@ Seconds Lanes::step_of(std::span<const Laid> blocks, std::span<Pick> picks, Pace
     return total.slower();
 }
 
-/// Whether no task may have this choice, or another on one lane beats it on all of them.
-bool Lanes::is_hopeless(Block block, Index choice, Ceilings ceilings) const {
-    const auto is_allowed = [&](Index task) { return ceilings.allow(step_.passes(task, choice)); };
-    if (std::ranges::none_of(std::views::iota(block.fork + 1, block.join), is_allowed)) return true;
-    Paced spread = in_a_row(block, choice);
-    for (Index other = 0; other < graph_.choices(); ++other) {
-        const Seconds alone = in_a_row(block, other).slower();
-        if (alone * 2.5 < spread.slower()) return true;
-    }
-    return false;
+/// Whether any of its tasks may have this choice.
+bool Lanes::is_allowed(Block block, Index choice, Ceilings ceilings) const {
+    const auto allows = [&](Index task) { return ceilings.allow(step_.passes(task, choice)); };
+    return std::ranges::any_of(std::views::iota(block.fork + 1, block.join), allows);
 }
 
 Paced Lanes::in_a_row(Block block, Index choice) const {

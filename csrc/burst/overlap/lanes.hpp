@@ -60,7 +60,7 @@ class Lanes {
     Branches branches_of(const Laid& laid) const;
     const Deal& deal(const Laid& laid, Pick pick);
     Seconds step_of(std::span<const Laid> blocks, std::span<Pick> picks, Paced total);
-    bool is_hopeless(Block block, Index choice, Ceilings ceilings) const;
+    bool is_allowed(Block block, Index choice, Ceilings ceilings) const;
     Paced in_a_row(Block block, Index choice) const;
 
     const Step& step_;

@@ -77,8 +77,9 @@ class Account:
         linear: Dtype = "bf16" if recipe.precision == "fp16" else recipe.precision
         dtype: Dtype = "fp32" if linear == "fp32" else "bf16"
         self.costs.rates(linear)
-        pricing = Pricing(self.costs, self.kernels, dtype, linear, self.job.op_times)
-        pricing = pricing._replace(times_only=times_only, with_experts=with_experts)
+        pricing = Pricing(
+            self.costs, self.kernels, dtype, linear, self.job.op_times, times_only, with_experts
+        )
         if recipe.sequences > 1:
             layout = replace(layout, micro_batch=layout.micro_batch * recipe.sequences)
         longest = self._parts_costs(chain, layout, pricing)

@@ -40,7 +40,7 @@ def column(question: Question) -> dict[str, Any]:
     if solution.check:
         outcomes = [_simulated(plan, batch, seq_len) for seq_len in lengths]
     else:
-        refused = dict(_refused_lengths(plan, lengths))
+        refused = plan.job.refused_lengths(lengths)
         allowed = [seq_len for seq_len in lengths if seq_len not in refused]
         found = dict(zip(allowed, _searched(question.job, plan, batch, allowed), strict=True))
         outcomes = [refused.get(seq_len) or found[seq_len] for seq_len in lengths]
@@ -60,15 +60,6 @@ def _simulated(plan: LayoutPlan, batch: int, seq_len: int) -> _Outcome:
         return simulate(plan, global_batch=batch, seq_len=seq_len)
     except InputError as error:
         return error
-
-
-def _refused_lengths(plan: LayoutPlan, lengths: list[int]) -> Iterator[tuple[int, InputError]]:
-    """Such as one below the job's mean_seq_len."""
-    for seq_len in lengths:
-        try:
-            _ = plan.job.changed(seq_len=seq_len).size
-        except InputError as error:
-            yield seq_len, error
 
 
 def _searched(

@@ -1,6 +1,6 @@
 """What is trained, on what, and with which software."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
@@ -117,6 +117,16 @@ class Job(Setup):
                 f"{size.seq_len}. Give a mean of at most that."
             )
         return size
+
+    def refused_lengths(self, lengths: Iterable[int], **size: int) -> dict[int, InputError]:
+        """Such as one below mean_seq_len. `size` has what else of a size the job lacks."""
+        refused = {}
+        for seq_len in lengths:
+            try:
+                _ = self.changed(seq_len=seq_len, **size).size
+            except InputError as error:
+                refused[seq_len] = error
+        return refused
 
     def sample_tokens(self, seq_len: Any) -> Any:
         """The tokens that one sample holds on average."""

@@ -9,6 +9,7 @@ from shardwright.errors import InputError
 from shardwright.files.frames import Fields
 from shardwright.job.edits import with_edits
 from shardwright.job.job import Job
+from shardwright.job.layout import JobSize
 from shardwright.job.settings import Recipe
 from shardwright.planners.burst import plan_burst
 from shardwright.planners.layouts.listing.catalog import Catalog
@@ -46,7 +47,7 @@ _SHARDING: Fields = {
 SHARD_FIELDS: Fields = {**_SHARDING, "best_uniform_s": float}
 
 
-_SIZES, _WORK = ("gpus", "global_batch", "seq_len"), ("exhaustive", "work_cap")
+_SIZES, _WORK = tuple(JobSize.model_fields), ("exhaustive", "work_cap")
 LIMITS = (*Axes.model_fields, *_WORK)
 """The inputs of a layout search that are no part of its job."""
 NOT_RULED = (

@@ -136,7 +136,7 @@ class Columns:
         if set(sizes) == {1}:
             column = filled(flat.item(), len(which)) if len(flat) == 1 else flat[which]
             return self.replace(**{name: column})
-        rows, chosen = pairs(np.array(sizes), which)
+        rows, chosen = _pairs(np.array(sizes), which)
         return self.take(rows).replace(**{name: flat[chosen]})
 
     def row(self, index: int) -> dict[str, Any]:
@@ -175,7 +175,7 @@ def _endless(value: int) -> Counts:
     return np.ndarray(1 << 40, np.int64, np.int64(value).tobytes(), strides=(0,))
 
 
-def pairs(sizes: Counts, which: Counts) -> tuple[Counts, Counts]:
+def _pairs(sizes: Counts, which: Counts) -> tuple[Counts, Counts]:
     """Each row with each entry of its run, where runs of these sizes lie end to end."""
     repeats = sizes[which]
     ends = repeats.cumsum()

@@ -195,11 +195,9 @@ def other_reasons(job: Job, c: Columns, dp: Any, errors: NDArray[Any]) -> NDArra
     """With `errors`, those that `simulate` finds in a job's length and in a given dp."""
     reasons = errors.copy()
     if job.given.keys() & {"mean_seq_len", "encoder_tokens"}:
-        for seq_len in np.unique(c.seq_len).tolist():
-            try:
-                _ = job.changed(gpus=1, global_batch=1, seq_len=seq_len).size
-            except InputError as error:
-                reasons[c.seq_len == seq_len] = str(error)
+        lengths = np.unique(c.seq_len).tolist()
+        for seq_len, error in job.refused_lengths(lengths, gpus=1, global_batch=1).items():
+            reasons[c.seq_len == seq_len] = str(error)
     if dp is not None:
         dp = np.broadcast_to(dp, len(c))
         for at in np.flatnonzero((dp != c.dp) & (reasons == "")):

@@ -172,8 +172,7 @@ class StepCosts:
     def task_passes(self, splits: Counts) -> Floats:
         """[task, choice, field of `Passes`], on as few domains as each choice can span."""
         wiring, rows = self.wiring, splits[self.wiring.linear]
-        heads = self._columns[wiring.head[wiring.task], None]
-        allowed = allows(heads, as_split(rows), self.pricing.batch)
+        allowed = allows(wiring.head_columns[:, None], as_split(rows), self.pricing.batch)
         split = as_split(rows := np.maximum(rows, 1))
         domains = share(split.gpus, self.pricing.links.domain_size)
         *amounts, amplification = self.passes(self.compute(rows, domains), split, domains)
