@@ -129,6 +129,13 @@ ON_TWO = [(0,), (1,), (0, 1)]
             id="moves into the join take turns",
         ),
         pytest.param(
+            block(*[[(FIXED, 1), (FIXED, 1)]] * 3, values=40 * ONE_MS),
+            {"gpus": 3, "global_batch": 1, **SLOW_LINKS},
+            [(0,)],
+            [(0,), (1,)],
+            id="branches take turns on the fork's GPU before they can leave it",
+        ),
+        pytest.param(
             block([{1: 4, 2: 30}], [{1: 20, 2: 20}], [FIXED]),
             {"gpus": 2, "global_batch": 2},
             [(0,), (0, 1)],
@@ -154,6 +161,22 @@ ON_TWO = [(0,), (1,), (0, 1)]
 def test_each_argument_of_the_bound_is_tight(graph, job, on_fork, on_others):
     bound_s, best_s = bound_and_best(graph, job, on_fork, on_others)
     assert 0.95 * best_s < bound_s <= best_s * (1 + 1e-9)
+
+
+def test_a_part_of_a_node_takes_only_a_part_of_the_optimizer():
+    """Layers gain from two GPUs, and of three GPUs only the first two share a node."""
+    net = GraphBuilder("heavy")
+    x = net.input((1,))
+    for _ in range(3):
+        times = {1: (1e-3, 1e-3), 2: (4e-3, 4e-3)}
+        x = net.layer([x], (1,), parameters={"weight": (10**8,)}, times_s=times)
+    job = {"gpus": 3, "global_batch": 2, "gpus_per_node": 2, "amplification": None}
+    slow = plan_burst(net.build(), **job, layers=[1] * 3)
+    steps_s = [
+        plan_burst(net.build(), **job, layers=list(ranks)).step_time_s
+        for ranks in itertools.product([[0], [1], [2], [0, 1]], repeat=3)
+    ]
+    assert 0.9 * min(steps_s) < slow.lower_bound_s <= min(steps_s) * (1 + 1e-9)
 
 
 def convolutions(rng):

@@ -1,6 +1,6 @@
 #include "burst/overlap/bound/bound.hpp"
 
-#include <optional>
+#include <map>
 
 #include "burst/costs.hpp"
 #include "burst/overlap/bound/walk.hpp"
@@ -12,17 +12,19 @@ namespace {
 constexpr double hosts[] = {0, 0.3, 0.55, 0.75, 0.88, 0.96, 1};
 /// Their order. The two ends come first, as a large graph may have time for no more.
 constexpr std::size_t turns[] = {6, 0, 2, 3, 4, 5, 1};
-/// The device often sets the pace of forward where the host sets that of backward. So forward is
-/// also tried with these parts of the host's share.
-constexpr double forward_parts[] = {0.7, 0.3, 0};
-/// A rough look loses about this much more where both paces count, as fewer ways beat others.
-constexpr double rough_bias = 0.005;
+/// Branches side by side shorten the host's time most, and that is longest in backward. So blocks
+/// are tightened at these blends, each with more of the host than the one before.
+constexpr Blend ladder[] = {{0, 0},    {0, 0.3},  {0, 0.55}, {0, 0.7}, {0, 0.85},
+                            {0.05, 1}, {0.25, 1}, {0.45, 1}, {0.7, 1}, {1, 1}};
+/// Where to start on it, and where if the untightened blocks were longest at the host's pace.
+constexpr Index middle_rung = 3, host_rung = 7;
 constexpr std::int64_t most_work = 400'000'000;
 
-/// To compare blends, and then for the best of them.
-constexpr Effort rough{12, 0.12};
-constexpr Effort closer[] = {{48, 0.06}, {160, 0.03}};
-constexpr std::int64_t most_rough_work = 100'000'000, most_closer_work = 130'000'000;
+/// To compare blends, and then for the best of them while the gap is above each one's.
+constexpr Effort rough{4, 0.15};
+constexpr std::pair<Effort, double> closer[] = {
+    {{24, 0.06}, 0.04}, {{96, 0.03}, 0.08}, {{256, 0.02}, 0.12}};
+constexpr std::int64_t most_rough_work = 100'000'000, most_closer_work = 160'000'000;
 
 /// For each edge, whether it skips no chain of tasks. Without the skips, a U-Net is a chain.
 std::vector<bool> without_skips(const Graph& graph) {
@@ -53,21 +55,27 @@ class Bounder {
           all_(step.graph.first_input(step.graph.tasks()), true) {}
 
     Seconds run() {
-        const std::size_t host = try_hosts();
-        Blend blend = even(host);
-        climb_from(host);
-        if (best_) {
-            blend = best_->relaxed.blend;
-            look_closer(*best_);
+        Blend blend = even(try_hosts());
+        climb(blend.backward_host > 0.85 ? host_rung : middle_rung);
+        if (!tightened_.empty()) {
+            look_closer();
+            blend = tightened_.begin()->second.relaxed.blend;
         }
         const std::vector<bool> kept = without_skips(step_.graph);
         for (Update update : {Update::of_group, Update::of_mean}) {
             if (kept != all_ && !is_met()) take(chain(blend, update, kept));
         }
+        const Index gpus = step_.graph.gpus(), domain = step_.graph.domain_size();
+        if (gpus > domain && gpus % domain != 0 && !is_met()) {
+            take(chain(blend, Update::of_full_domains, kept));
+        }
         return is_met() ? known_ : bound_;
     }
 
   private:
+    /// By their bounds, highest first.
+    using Chains = std::multimap<Seconds, RelaxedChain, std::greater<>>;
+
     static Blend even(std::size_t host) { return {hosts[host], hosts[host]}; }
 
     bool is_met() const { return meets(known_, bound_); }
@@ -93,39 +101,42 @@ class Bounder {
     }
 
     /// The bound is about concave in the blend, so this steps on for as long as it rises.
-    void climb_from(std::size_t start) {
+    void climb(Index first_rung) {
         const std::int64_t cap = std::min(work_.spent() + most_rough_work, most_work);
-        if (!rises_at(even(start), cap)) return;
-        for (double part : forward_parts) {
-            const Blend uneven{part * hosts[start], hosts[start]};
-            if (start == 0 || !rises_at(uneven, cap, rough_bias)) break;
-        }
-        if (best_->relaxed.blend != even(start)) return;
-        std::size_t host = start;
-        while (host > 0 && rises_at(even(host - 1), cap)) --host;
-        if (host < start) return;
-        while (host + 1 < std::size(hosts) && rises_at(even(host + 1), cap)) ++host;
+        if (!rises_at(ladder[first_rung], cap)) return;
+        Index rung = first_rung;
+        while (rung + 1 < std::ssize(ladder) && rises_at(ladder[rung + 1], cap)) ++rung;
+        while (rung <= first_rung && rung > 0 && rises_at(ladder[rung - 1], cap)) --rung;
     }
 
-    /// Tightens a chain roughly, and keeps it if it is the best so far.
-    bool rises_at(Blend blend, std::int64_t cap, double bias = 0) {
+    /// Tightens a chain roughly, and gives whether it is the best so far.
+    bool rises_at(Blend blend, std::int64_t cap) {
         if (work_.spent() >= cap || is_met()) return false;
         RelaxedChain own = chain(blend, Update::of_mean, all_);
         own.tighten(rough, cap, work_);
         const Seconds found = take(own);
-        if (found * (1 + bias) <= best_bound_) return false;
-        best_bound_ = found;
-        best_.emplace(std::move(own));
-        return true;
+        const auto place = tightened_.emplace(found, std::move(own));
+        return place == tightened_.begin();
     }
 
-    void look_closer(RelaxedChain& chain) {
-        const std::int64_t cap = work_.spent() + most_closer_work;
-        for (Effort effort : closer) {
-            if (work_.spent() >= cap || is_met()) return;
-            chain.tighten(effort, cap, work_);
-            take(chain);
+    void look_closer() {
+        const std::int64_t start = work_.spent(), cap = start + most_closer_work;
+        for (const auto& [effort, gap] : closer) {
+            if (work_.spent() >= cap || known_ <= bound_ * (1 + gap)) return;
+            const bool is_first = work_.spent() == start;
+            tighten(tightened_.begin(), effort, cap);
+            // A rough look can put two blends in the wrong order.
+            if (is_first && tightened_.size() > 1 && work_.spent() < start + most_closer_work / 4) {
+                tighten(std::next(tightened_.begin()), effort, cap);
+            }
         }
+    }
+
+    void tighten(Chains::iterator place, Effort effort, std::int64_t cap) {
+        auto entry = tightened_.extract(place);
+        entry.mapped().tighten(effort, cap, work_);
+        entry.key() = take(entry.mapped());
+        tightened_.insert(std::move(entry));
     }
 
     const Step& step_;
@@ -135,9 +146,7 @@ class Bounder {
     /// True for each edge.
     std::vector<bool> all_;
     Seconds bound_ = 0;
-    /// Of the chains that were tightened, the one with the highest bound.
-    std::optional<RelaxedChain> best_;
-    Seconds best_bound_ = 0;
+    Chains tightened_;
 };
 
 }  // namespace

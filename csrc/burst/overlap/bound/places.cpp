@@ -17,22 +17,27 @@ constexpr std::int64_t most_combining = 4'000'000;
 
 /// What a path takes of each resource.
 enum Load {
+    on_pool,  ///< compute of the pool's mean GPU
+    on_fork,  ///< and of the fork's
     length,
-    on_fork,    ///< compute of the fork's mean GPU
-    on_pool,    ///< and of the pool's
+    prefix,     ///< compute before its first move, which is on the fork's ranks
+    suffix,     ///< and since its latest, which ends as that on the join's
     fork_link,  ///< sends of the fork's mean GPU, but for those of the fork's own output
     fork_send,  ///< that one, which several paths may share
-    suffix,     ///< compute since its latest move, which ends as that on the join's ranks
     last_move,  ///< into the join
     wide,       ///< compute on more than half of the pool
     half_wide,  ///< and on at least half
     load_count,
 };
 
+/// How much a difference in each keeps two ways apart. The first three most often set the bound.
+constexpr float weights[load_count] = {1, 1, 1, 0.4f, 0.15f, 0.15f, 0.15f, 0.15f, 0.15f, 0.15f};
+
 /// One way to run a path, or its first tasks; or one way for each of several paths.
 struct Way {
     std::array<Replays, load_count> load = {};
     float update = 0;
+    bool has_moved = false;
 
     Replays& operator[](Load which) { return load[which]; }
     Replays operator[](Load which) const { return load[which]; }
@@ -43,7 +48,7 @@ struct Way {
         Replays most;
         but_for -= std::max(update - other.update, 0.f);
         for (std::size_t at = 0; at < load_count; ++at) {
-            most = max(most, load[at] - other.load[at]);
+            most = max(most, (load[at] - other.load[at]) * weights[at]);
             if (at % 3 == 2 && most.sum() > but_for) return false;  // early, as few do
         }
         return most.sum() <= but_for;
@@ -52,12 +57,14 @@ struct Way {
     void merge(const Way& other) {
         for (std::size_t at = 0; at < load_count; ++at) load[at] = min(load[at], other.load[at]);
         update = std::min(update, other.update);
+        has_moved |= other.has_moved;
     }
 
     void run(const Seat& seat) {
         load[length] = load[length] + seat.time;
         load[on_fork] = load[on_fork] + seat.time * seat.of_fork;
         load[on_pool] = load[on_pool] + seat.time * seat.of_pool;
+        load[prefix] = load[prefix] + seat.time * !has_moved;
         load[suffix] = load[suffix] + seat.time;
         load[wide] = load[wide] + seat.time * (seat.of_pool > 0.5f);
         load[half_wide] = load[half_wide] + seat.time * (seat.of_pool >= 0.5f);
@@ -94,7 +101,7 @@ class Walker {
                     continue;
                 }
                 // It branches off another path, which the seat accounts for.
-                Way way;
+                Way way{.has_moved = true};
                 way[length] = seat.before;
                 way.run(seat);
                 next.push_back({way});
@@ -148,6 +155,7 @@ class Walker {
             way[link] = way[link] + move * std::max(from.of_fork, to.of_fork);
             way[suffix] = way[suffix] * stays;
             way[last_move] = move * (!is_first && graph_.dst(edge) == block_.join);
+            way.has_moved |= !stays;
             way.run(to);
         }
     }
@@ -196,7 +204,8 @@ class Combiner {
             time = max(time, all[fork_link] + all[fork_send]);
             if (time.sum() + all.update >= least_) continue;
             taken_[path] = &way;
-            for (Load queue : {suffix, last_move}) time = max(time, queued(queue, path + 1));
+            for (Load queue : {prefix, suffix, last_move})
+                time = max(time, queued(queue, path + 1));
             // Nothing that takes half the pool runs beside a task that takes more.
             for (const Way* own : std::span(taken_, path + 1)) {
                 time = max(time, all[wide] - (*own)[wide] + (*own)[half_wide]);
@@ -212,8 +221,9 @@ class Combiner {
         }
     }
 
-    /// The first `count` paths each end with a turn on the join's GPUs, or on their link. Of
-    /// any set of them, one has the rest of its path on top of all their turns (Jackson's rule).
+    /// The first `count` paths each begin with a turn on the fork's GPUs, or end with one on the
+    /// join's or on their link. Of any set of them, one has the rest of its path on top of all
+    /// their turns (Jackson's rule).
     Replays queued(Load queue, std::size_t count) {
         Replays latest, rest[most_placed];
         for (std::size_t at = 0; at < count; ++at) {

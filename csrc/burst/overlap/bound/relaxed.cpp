@@ -296,10 +296,19 @@ Relaxed::Relaxed(const Step& of, Ceilings ceilings, Blend mix, Update counted)
         for (Index choice = 0; choice < graph.choices(); ++choice) {
             const Passes& passes = step.passes(task, choice);
             Seconds time = blend.both(passes.paced);
-            if (update == Update::of_mean) time += mean_update(task, choice);
+            if (update != Update::of_group) time += mean_update(task, choice);
             time_.push_back(ceilings.allow(passes) ? time : infinity);
         }
     }
+}
+
+double Relaxed::share(Index task, Index choice) const {
+    const Index width = graph.width(task, choice), domain = graph.domain_size();
+    if (update != Update::of_full_domains) return 1.0 * width / graph.gpus();
+    // It spans as few domains as it can, so the last must hold what the full ones do not.
+    const Index last = graph.gpus() % domain;
+    const bool can_use_last = (width - 1) % domain < last;
+    return 1.0 * std::max(width - last * can_use_last, 0) / (graph.gpus() - last);
 }
 
 BlockBound bound_block(const Relaxed& relaxed, Block block, const std::vector<bool>& kept,

@@ -11,6 +11,8 @@ namespace shardwright::burst {
 enum class Update {
     of_group,  ///< that is at least any one group's, which `walk` follows
     of_mean,   ///< and at least the mean GPU's, which is a sum over the tasks
+    /// and at least the mean GPU's in the full domains, where a last one is not full
+    of_full_domains,
 };
 
 /// A step with ranks left open. A *group* is a choice on one list of ranks. A tensor that stays in
@@ -24,14 +26,17 @@ class Relaxed {
     const Blend blend;
     const Update update;
 
-    /// Both passes, and the update if that is `of_mean`; `infinity` if it is forbidden.
+    /// Both passes, and the update unless that is `of_group`; `infinity` if it is forbidden.
     Seconds time(Index task, Index choice) const {
         return time_[std::size_t(task) * graph.choices() + choice];
     }
 
-    /// Its part of the update, on the mean GPU.
+    /// The least share that it takes of the GPUs over which the update is averaged.
+    double share(Index task, Index choice) const;
+
+    /// Its part of the update, on the mean of those.
     Seconds mean_update(Index task, Index choice) const {
-        return step.passes(task, choice).update * graph.width(task, choice) / graph.gpus();
+        return step.passes(task, choice).update * share(task, choice);
     }
 
     /// The least of `amount(choice)` over the allowed choices.
@@ -49,9 +54,8 @@ class Relaxed {
     }
 
     Seconds leave(Index edge, Index from, Index to) const {
-        if (from != to || !is_alike(edge, from)) return graph.transfers(edge, from)[to];
-        return std::min(graph.transfers(edge, from, nearby)[to],
-                        graph.transfers(edge, from, remote)[to]);
+        const bool is_other_group = from == to && is_alike(edge, from);
+        return graph.transfers(edge, from, is_other_group ? nearby : in_place)[to];
     }
 
   private:

@@ -33,36 +33,31 @@ Seats::Seats(const Relaxed& relaxed, Block block, Index from, Seconds horizon, W
             }
         }
     }
-    shortest_ = never;
+    shortest_ = head_ = never;
     for (const Seat& join : seats_.back()) shortest_ = min(shortest_, join.before);
     for (Index task = block.join - 1; task > block.fork; --task) {
         for (Seat& own : seats_[task - block.fork]) find_after(task, own);
         std::erase_if(seats_[task - block.fork], [&](const Seat& own) {
             return is_too_long(own.before + own.time + own.after);
         });
+        for (const Seat& own : of(task)) {
+            if (!room_.is_within_fork(own)) head_ = min(head_, own.before);
+        }
     }
 }
 
 Replays Seats::move(Index edge, const Seat& from, const Seat& to, Route route) const {
-    // A network may be faster than the links within a domain.
-    const Seconds both = std::min(graph_.transfers(edge, from.choice, route)[to.choice],
-                                  graph_.transfers(edge, from.choice, remote)[to.choice]);
+    const Seconds both = graph_.transfers(edge, from.choice, route)[to.choice];
     const Seconds there = relaxed_.step.one_way(edge, both), back = both - there;
     return weigh({{there, there}, {back, back}});
 }
 
 Replays Seats::idle(const Seat& join) const {
-    Replays head = never;
-    for (Index task = block_.fork + 1; task < block_.join; ++task) {
-        for (const Seat& own : of(task)) {
-            if (!room_.is_within_fork(own)) head = min(head, own.before);
-        }
-    }
     // A GPU that is never used idles only for as long as the block takes.
     const auto outside = [&](Index width, Replays time) {
         return min(time, join.before * 0.5f) * room_.outside(width);
     };
-    return outside(room_.fork().width, head) + outside(join.width, least_tail(join));
+    return outside(room_.fork().width, head_) + outside(join.width, least_tail(join));
 }
 
 Seat Seats::seat(Index task, Index choice, Spot spot) const {

@@ -80,7 +80,8 @@ class Seats {
     Room room_;
     /// For each task from the fork to the join.
     std::vector<std::vector<Seat>> seats_;
-    Replays shortest_;
+    /// The least from the fork to the join, and to the start of a task on other GPUs.
+    Replays shortest_, head_;
     /// What a second of each replay counts for.
     Paced weight_;
 };

@@ -127,9 +127,9 @@ class Walk {
     void add(Label& label, Index task, Index choice, bool starts_group) const {
         const Passes& passes = relaxed_.step.passes(task, choice);
         const auto bucket = relaxed_.step.gradients.bucket;
-        const double share = 1.0 * graph_.width(task, choice) / graph_.gpus();
+        const double share = relaxed_.share(task, choice);
         // An update that counts on every GPU lengthens every chain.
-        const bool is_everywhere = relaxed_.update == Update::of_mean || share == 1;
+        const bool is_everywhere = relaxed_.update != Update::of_group || share == 1;
         const Seconds forward =
             relaxed_.blend.forward(passes.paced) + is_everywhere * share * passes.update;
         const Seconds backward = relaxed_.blend.backward(passes.paced);
