@@ -16,15 +16,15 @@ using Matrix = std::vector<Seconds>;
 /// stay.
 class Reduction {
   public:
-    Reduction(const Graph& graph, std::span<const double> shares, Work& work)
+    Reduction(const Graph& graph, std::span<const Exposure> exposures, Work& work)
         : graph_(&graph), work_(&work), choices_(graph.choices()), neighbours_(graph.tasks()) {
         for (Index task = 0; task < graph.tasks(); ++task) {
             for (Index c = 0; c < graph.choices(); ++c) own_.push_back(graph.own(task, c));
             for (Index edge : graph.outputs(task)) {
                 const Seconds* table = graph.transfers(edge, 0);
                 Matrix costs(table, table + choices_ * choices_);
-                if (!shares.empty()) {
-                    for (Seconds& cost : costs) cost *= shares[edge];
+                if (!exposures.empty()) {
+                    for (Seconds& cost : costs) cost = exposures[edge].of(cost);
                 }
                 link(task, graph.dst(edge), std::move(costs));
             }
@@ -171,8 +171,8 @@ std::pair<Seconds, std::vector<Index>> best_with_pins(const Graph& graph, const 
 }  // namespace
 
 SequentialChoices choose_sequential(const Graph& graph, Work& work,
-                                    std::span<const double> shares) {
-    Reduction reduction(graph, shares, work);
+                                    std::span<const Exposure> exposures) {
+    Reduction reduction(graph, exposures, work);
     reduction.reduce();
     const bool series_parallel = reduction.done();
     auto [total, choice] = series_parallel ? reduction.solve() : best_with_pins(graph, reduction);

@@ -180,6 +180,49 @@ def test_a_narrower_plan_spreads_its_branches_over_the_node():
     assert plan.gap <= 0.15
 
 
+def test_a_gate_does_not_hide_a_branch():
+    """Each gate reads one layer twice. Only the first layer gains from six GPUs, and the two
+    branches then need four each."""
+    net = GraphBuilder("gated")
+    quick = dict.fromkeys((1, 24), (1e-6, 1e-6))
+    first = {3: (30e-3, 30e-3), 4: (10e-3, 10e-3), 24: (60e-3, 60e-3)}
+    branch = {3: (40e-3, 40e-3), 6: (10e-3, 10e-3), 8: (14e-3, 14e-3), 24: (40e-3, 40e-3)}
+    x = net.layer([net.input((1,))], (1,), times_s=first)
+    for _ in range(3):
+        x = net.layer([x, x], (1,), times_s=quick)
+    net.layer([net.layer([x], (1,), times_s=branch) for _ in range(2)], (1,), times_s=quick)
+    plan = plan_burst(net.build(), gpus=8, global_batch=24, amplification=None)
+    assert [len(plan.layers[at].ranks) for at in (0, 4, 5)] == [6, 4, 4]
+    assert {*plan.layers[4].ranks, *plan.layers[5].ranks} == set(range(8))
+
+
+def test_a_change_of_width_hides_behind_other_branches():
+    """Each branch shrinks its tensor, so it can send that to the node while the next one runs."""
+    plan = plan_burst("inception_v3", gpus=12, global_batch=768, gpu="h100")
+    check_plan(plan, limit=2)
+    assert [len(plan.layers[at].ranks) > 8 for at in (0, -1)] == [True, False]
+    assert plan.gap <= 0.15
+
+
+@pytest.mark.parametrize(
+    ("gpus", "batch", "width", "firsts"),
+    [
+        pytest.param(64, 64, 8, (0, 8, 16), id="a cut sends the residual once"),
+        pytest.param(24, 96, 12, (0, 12), id="two stages share a node"),
+        pytest.param(48, 200, 23, (0, 24), id="the widest that the limit allows"),
+    ],
+)
+def test_stages_share_the_optimizer_as_well_as_by_hand(gpus, batch, width, firsts):
+    graph, job = sw.load_graph("vit_b"), {"gpus": gpus, "global_batch": batch}
+    blocks = np.cumsum([layer.name.endswith(".norm1") for layer in graph.layers]).clip(1) - 1
+    starts = [firsts[block * len(firsts) // 12] for block in blocks]
+    by_hand = plan_burst(graph, **job, layers=[list(range(at, at + width)) for at in starts])
+    found = plan_burst(graph, **job)
+    assert by_hand.within_limit
+    assert found.step_time_s <= by_hand.step_time_s * 1.005
+    assert found.gap <= 0.15
+
+
 def test_inception_is_near_its_bound_and_runs_branches_side_by_side():
     plan = plan_burst("inception_v3", gpus=8, global_batch=32, gpu="h100")
     check_plan(plan, limit=2)

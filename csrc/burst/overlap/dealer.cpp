@@ -14,21 +14,48 @@ constexpr Index most_rounds = 4;
 constexpr double relief = 0.02;
 /// A start on halves that takes this many times as long as the best deal so far is not followed.
 constexpr double hopeless = 1.4;
+/// Blocks are dealt from each start at the first blends, and from the best deal so far at the
+/// others. Neither pace is ever ignored, so that it can break ties.
+constexpr Blend first_blends[] = {{0.05, 0.3}, {0.95, 0.95}};
+constexpr Blend other_blends[] = {{0.05, 0.05}, {0.5, 0.5}, {0.05, 0.95}, {0.05, 0.6}, {0.6, 0.95}};
 
-using Halves = std::pair<Index, Index>;
+using Strips = Branches::Strips;
 
-/// When each half of a lane is next free.
+/// A time at each `Pace`. Both replays take the same steps, so they run as one.
+struct AtPaces {
+    Seconds at[2] = {};
+
+    static AtPaces of(const Seconds (&times)[2]) { return {{times[0], times[1]}}; }
+    static AtPaces both(Seconds time) { return {{time, time}}; }
+
+    friend AtPaces operator+(AtPaces a, AtPaces b) {
+        return {{a.at[0] + b.at[0], a.at[1] + b.at[1]}};
+    }
+    friend AtPaces max(AtPaces a, AtPaces b) {
+        return {{std::max(a.at[0], b.at[0]), std::max(a.at[1], b.at[1])}};
+    }
+};
+
+/// When each strip is next free.
 struct Streams {
-    Seconds free[2 * Branches::most_whole] = {};
+    AtPaces free[most_lanes];
 
-    Seconds of(Halves a) const { return std::max(free[a.first], free[a.second]); }
+    AtPaces after(AtPaces ready, Strips a) const {
+        for (Index at = a.first; at < a.end; ++at) ready = max(ready, free[at]);
+        return ready;
+    }
+
+    AtPaces hold(AtPaces finish, Strips a) {
+        for (Index at = a.first; at < a.end; ++at) free[at] = finish;
+        return finish;
+    }
 
     /// These give the finish.
-    Seconds run(Seconds ready, Seconds duration, Halves a) {
-        return free[a.first] = free[a.second] = std::max(ready, of(a)) + duration;
+    AtPaces run(AtPaces ready, AtPaces duration, Strips a) {
+        return hold(after(ready, a) + duration, a);
     }
-    Seconds run(Seconds ready, Seconds duration, Halves a, Halves b) {
-        return free[b.first] = free[b.second] = run(std::max(ready, of(b)), duration, a);
+    AtPaces send(AtPaces ready, Seconds duration, Strips a, Strips b) {
+        return hold(run(after(ready, b), AtPaces::both(duration), a), b);
     }
 };
 
@@ -42,7 +69,7 @@ class Timer {
           moves_(branches.edges.size()),
           sends_(branches.edges.size()) {
         for (std::size_t at = 0; at < tasks_.size(); ++at) {
-            for (Index lane = 0; lane < branches.lanes; ++lane) {
+            for (Index lane = 0; lane < std::ssize(branches.lanes); ++lane) {
                 tasks_[at].times[lane] = blend.both(branches.own[at][lane]);
             }
         }
@@ -56,25 +83,23 @@ class Timer {
     /// Fills in the deal's order and time, and gives its score. Gives up if that is sure to reach
     /// `cutoff`.
     Seconds score(Deal& deal, Seconds cutoff) {
-        Streams load;
+        Seconds load[most_lanes] = {};
         for (std::size_t at = 0; at < tasks_.size(); ++at) {
             Task& task = tasks_[at];
             task.time = task.times[deal.lane[at]];
-            task.halves = branches_.halves(deal.lane[at]);
-            const auto [first, last] = task.halves;
-            load.free[first] += task.time;
-            if (last != first) load.free[last] += task.time;
+            task.strips = branches_.lanes[deal.lane[at]];
+            for (Index strip = task.strips.first; strip < task.strips.end; ++strip) {
+                load[strip] += task.time;
+            }
         }
-        const Seconds fullest = std::ranges::max(load.free);
+        const Seconds fullest = std::ranges::max(load);
         if (fullest >= cutoff) return infinity;
         const Seconds longest = find_releases(deal.lane), strain = relief * (fullest + longest);
         if (std::max(fullest, longest) + strain >= cutoff) return infinity;
         sort_by_urgency(deal.order);
         share_sends(deal);
-        for (Pace pace : {by_device, by_host}) {
-            deal.time.forward[pace] = forward(deal, pace);
-            deal.time.backward[pace] = backward(deal, pace);
-        }
+        std::ranges::copy(forward(deal).at, deal.time.forward);
+        std::ranges::copy(backward(deal).at, deal.time.backward);
         return blend_.both(deal.time) + strain;
     }
 
@@ -82,7 +107,7 @@ class Timer {
     struct Task {
         /// On each lane, and on its own.
         Seconds times[most_lanes] = {}, time = 0;
-        Halves halves;
+        Strips strips;
         Index first_input = 0, end_input = 0;
         /// The longest paths, with moves: to its finish, and from its start.
         Seconds top = 0, bottom = 0;
@@ -90,7 +115,9 @@ class Timer {
         Seconds release = 0, delivery = 0;
         /// The edges that send its output, one for each lane that needs it.
         Index sends[most_lanes] = {}, send_count = 0;
-        Seconds ready = 0, arrival[most_lanes] = {};
+        /// In forward, when its output is ready, and has reached each lane; in backward, its
+        /// gradient.
+        AtPaces ready, arrival[most_lanes];
     };
 
     Seconds both_ways(Index edge) const {
@@ -152,42 +179,43 @@ class Timer {
         }
     }
 
-    Seconds forward(const Deal& deal, Pace pace) {
+    AtPaces forward(const Deal& deal) {
         Streams compute, link;
-        Seconds done = 0;
+        AtPaces done;
         for (Index at : deal.order) {
             Task& task = tasks_[at];
             const Index lane = deal.lane[at];
-            Seconds ready = 0;
+            AtPaces ready;
             for (Index edge = task.first_input; edge < task.end_input; ++edge) {
-                ready = std::max(ready, tasks_[branches_.edges[edge].src].arrival[lane]);
+                const Task& source = tasks_[branches_.edges[edge].src];
+                ready = max(ready, moves_[edge] > 0 ? source.arrival[lane] : source.ready);
             }
-            done = compute.run(ready, branches_.own[at][lane].forward[pace], task.halves);
-            std::ranges::fill(task.arrival, done);
+            done = compute.run(ready, AtPaces::of(branches_.own[at][lane].forward), task.strips);
+            task.ready = done;
             for (Index edge : std::span(task.sends, task.send_count)) {
                 const Index reader = branches_.edges[edge].dst;
                 task.arrival[deal.lane[reader]] =
-                    link.run(done, moves_[edge], task.halves, tasks_[reader].halves);
+                    link.send(done, moves_[edge], task.strips, tasks_[reader].strips);
             }
         }
         return done;
     }
 
-    Seconds backward(const Deal& deal, Pace pace) {
+    AtPaces backward(const Deal& deal) {
         Streams compute, link;
-        Seconds done = 0;
-        for (Task& task : tasks_) task.ready = 0;
+        AtPaces done;
+        for (Task& task : tasks_) task.ready = {};
         for (auto at = deal.order.rbegin(); at != deal.order.rend(); ++at) {
             const Task& task = tasks_[*at];
-            const Seconds duration = branches_.own[*at][deal.lane[*at]].backward[pace];
-            done = compute.run(task.ready, duration, task.halves);
+            const AtPaces duration = AtPaces::of(branches_.own[*at][deal.lane[*at]].backward);
+            done = compute.run(task.ready, duration, task.strips);
             for (Index edge = task.first_input; edge < task.end_input; ++edge) {
                 Task& source = tasks_[branches_.edges[edge].src];
-                Seconds arrival = done;
+                AtPaces arrival = done;
                 if (sends_[edge] && branches_.edges[edge].returns) {
-                    arrival = link.run(done, moves_[edge], task.halves, source.halves);
+                    arrival = link.send(done, moves_[edge], task.strips, source.strips);
                 }
-                source.ready = std::max(source.ready, arrival);
+                source.ready = max(source.ready, arrival);
             }
         }
         return done;
@@ -220,19 +248,33 @@ class Descent {
     }
 
     /// Single moves can lead away from a deal that needs several, so there are a few starts.
-    Deal run() {
-        const Index whole = branches_.whole, lanes = branches_.lanes;
-        Scored best = descend(scored(balanced({0})), whole);
+    std::vector<Deal> from_each_start() {
+        const Index whole = branches_.whole, narrow = whole + branches_.halves;
+        std::vector<Deal> found;
+        Seconds least = infinity;
         const auto start_on = [&](std::vector<Index> among, Index movable) {
-            Scored found = scored(balanced(among));
-            if (movable > whole && found.score > hopeless * best.score) return;
-            found = descend(std::move(found), movable);
-            if (improves(found.score, best.score)) best = std::move(found);
+            Scored own = scored(balanced(among));
+            if (movable > whole && own.score > hopeless * least) return;
+            own = descend(std::move(own), movable);
+            least = std::min(least, own.score);
+            if (own.score < infinity) found.push_back(std::move(own.deal));
         };
+        start_on({0}, whole);
         if (whole > 1) start_on(range(0, whole), whole);
-        if (lanes > whole) start_on(range(whole, lanes), lanes);
-        if (lanes > whole && whole > 1) start_on({0, lanes - 2, lanes - 1}, lanes);
-        return best.deal;
+        if (narrow < std::ssize(branches_.lanes)) start_on({narrow}, whole);
+        if (narrow > whole) start_on(range(whole, narrow), narrow);
+        if (narrow > whole && whole > 1) start_on({0, narrow - 2, narrow - 1}, narrow);
+        return found;
+    }
+
+    /// Descends from the best of those, or from no branches side by side.
+    Deal from_best_of(std::span<const Deal> starts) {
+        Scored best = scored(balanced({0}));
+        for (const Deal& start : starts) {
+            Scored own = scored(start.lane);
+            if (improves(own.score, best.score)) best = std::move(own);
+        }
+        return descend(std::move(best), branches_.whole + branches_.halves).deal;
     }
 
   private:
@@ -266,7 +308,7 @@ class Descent {
 
     /// Whole paths, each on that of the lanes `among` which would finish it first.
     std::vector<Index> balanced(const std::vector<Index>& among) const {
-        std::vector<Seconds> load(branches_.lanes);
+        std::vector<Seconds> load(branches_.lanes.size());
         std::vector<Index> lane(branches_.own.size());
         for (const auto& [_, path] : paths_) {
             const auto finish = [&](Index own) {
@@ -283,6 +325,7 @@ class Descent {
     }
 
     Scored scored(std::vector<Index> lane) {
+        lane.front() = branches_.fork_lane;
         lane.back() = join_lane_;
         Deal deal{std::move(lane), {}, {}};
         const Seconds score = timer_.score(deal, infinity);
@@ -306,18 +349,20 @@ class Descent {
     /// the others together on any lane. Gives whether that helped.
     bool move(const std::vector<Index>& path, Index lanes, Deal& best, Seconds& least) {
         const Seconds before = least;
-        // Of whole lanes that are still empty, the first stands for all.
-        if (lanes == branches_.whole) lanes = std::min(lanes, std::ranges::max(best.lane) + 2);
-        const Index count = path.size();
+        const Index count = path.size(), fork_lane = branches_.fork_lane;
+        if (lanes == branches_.whole) lanes = std::min(lanes, last_whole(best) + 2);
         tried_.lane = best.lane;
         for (Index first = 0; first <= count; ++first) {
             for (Index end = first; end <= count; ++end) {
                 for (Index lane = 0; lane < lanes; ++lane) {
-                    const bool is_new = end > first ? lane != 0 && lane != join_lane_
-                                                    : lane == 0 && (join_lane_ != 0 || first == 0);
+                    const bool is_new = end > first
+                                            ? lane != fork_lane && lane != join_lane_
+                                            : lane == 0 && (join_lane_ != fork_lane || first == 0);
                     if (!is_new) continue;
                     for (Index at = 0; at < count; ++at) {
-                        tried_.lane[path[at]] = at < first ? 0 : at < end ? lane : join_lane_;
+                        tried_.lane[path[at]] = at < first ? fork_lane
+                                                : at < end ? lane
+                                                           : join_lane_;
                     }
                     if (const Seconds score = timer_.score(tried_, least); improves(score, least)) {
                         least = score;
@@ -330,6 +375,15 @@ class Descent {
         return least < before;
     }
 
+    /// The last whole lane in use. Of those after it, the first stands for all.
+    Index last_whole(const Deal& deal) const {
+        Index last = 0;
+        for (Index lane : deal.lane) {
+            if (lane < branches_.whole) last = std::max(last, lane);
+        }
+        return last;
+    }
+
     const Branches& branches_;
     Blend blend_;
     Index join_lane_;
@@ -339,12 +393,29 @@ class Descent {
     Deal tried_;
 };
 
+std::vector<Deal> unbeaten(std::vector<Deal> deals) {
+    std::ranges::stable_sort(deals, {}, &Deal::time);
+    std::vector<Deal> kept;
+    for (Deal& deal : deals) {
+        const auto beats = [&](const Deal& own) { return max(own.time, deal.time) == deal.time; };
+        if (std::ranges::none_of(kept, beats)) kept.push_back(std::move(deal));
+    }
+    return kept;
+}
+
 }  // namespace
 
-const Deal& Dealer::deal(const Branches& branches, Blend blend, Index join_lane, Work& work) {
-    const std::pair key(blend, join_lane);
-    if (const auto known = deals_.find(key); known != deals_.end()) return known->second;
-    return deals_[key] = Descent(branches, blend, join_lane, work).run();
+const std::vector<Deal>& Dealer::deals(const Branches& branches, Index join_lane, Work& work) {
+    if (const auto known = deals_.find(join_lane); known != deals_.end()) return known->second;
+    std::vector<Deal> found;
+    for (Blend blend : first_blends) {
+        std::ranges::move(Descent(branches, blend, join_lane, work).from_each_start(),
+                          std::back_inserter(found));
+    }
+    for (Blend blend : other_blends) {
+        found.push_back(Descent(branches, blend, join_lane, work).from_best_of(found));
+    }
+    return deals_[join_lane] = unbeaten(std::move(found));
 }
 
 }  // namespace shardwright::burst

@@ -9,13 +9,19 @@
 
 namespace shardwright::burst {
 
-/// A block with its choices made, and lanes to run on. Tasks count from the fork, which is on the
-/// first lane.
+/// A block with its choices made, and lanes to run on. Tasks count from the fork.
 ///
 /// The whole lanes come first. They may be followed by the two halves of each, on which a task
-/// takes half the GPUs. Each half has a compute stream and a link, and a whole lane takes both.
+/// takes half the GPUs, and then by a wide lane, for a fork or join that is wider than the others.
 struct Branches {
-    static constexpr Index most_whole = 4, most_halved = 2, most_lanes = 3 * most_halved;
+    static constexpr Index most_whole = 4, most_halved = 2, most_lanes = 3 * most_halved + 1;
+
+    /// The ranks are cut into strips at the lanes' ends. Each has a compute stream and a link.
+    struct Strips {
+        Index first, end;
+
+        auto operator<=>(const Strips&) const = default;
+    };
 
     struct Edge {
         Index src, dst, returns;
@@ -25,18 +31,15 @@ struct Branches {
         auto operator<=>(const Edge&) const = default;
     };
 
-    Index whole, lanes;
+    /// How many lanes are whole, and how many are halves.
+    Index whole, halves;
+    Index fork_lane;
+    std::vector<Strips> lanes;
     /// [task, lane]; `infinity` where it cannot run. The fork and the join take no time.
     std::vector<std::array<Paced, most_lanes>> own;
     std::vector<Index> bucket;
     /// Sorted by `dst`.
     std::vector<Edge> edges;
-
-    /// The first and the last half that a lane takes.
-    std::pair<Index, Index> halves(Index lane) const {
-        if (lane < whole) return {2 * lane, 2 * lane + 1};
-        return {lane - whole, lane - whole};
-    }
 
     auto operator<=>(const Branches&) const = default;
 };
@@ -50,11 +53,11 @@ struct Deal {
 /// Deals the branches of a block out to its lanes, and orders them. It remembers what it found.
 class Dealer {
   public:
-    /// The best found at that blend, with the join on the first lane or the second.
-    const Deal& deal(const Branches& branches, Blend blend, Index join_lane, Work& work);
+    /// With the join on that lane. None is as fast as another in both passes at both paces.
+    const std::vector<Deal>& deals(const Branches& branches, Index join_lane, Work& work);
 
   private:
-    std::map<std::pair<Blend, Index>, Deal> deals_;
+    std::map<Index, std::vector<Deal>> deals_;
 };
 
 /// Equal blocks share a dealer, within a graph and between the tables of one search.

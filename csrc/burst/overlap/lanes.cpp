@@ -1,11 +1,11 @@
 #include "burst/overlap/lanes.hpp"
 
-#include <cmath>
 #include <ranges>
+#include <set>
 #include <utility>
 
 #include "burst/blocks.hpp"
-#include "burst/costs.hpp"
+#include "burst/overlap/picks.hpp"
 
 namespace shardwright::burst {
 namespace {
@@ -16,8 +16,6 @@ constexpr Index most_tasks = 200;
 constexpr Index most_choices = 64;
 /// A choice that is so many times slower on one lane than another is not tried on several.
 constexpr double most_gain = 2.5;
-/// Blocks are dealt for these. Neither pace is ever ignored, so that it can break ties.
-constexpr Blend blends[] = {{0.05, 0.05}, {0.5, 0.5}, {0.95, 0.95}, {0.05, 0.95}};
 
 bool has_branches(const Graph& graph, Block block) {
     for (Index task = block.fork + 1; task + 1 < block.join; ++task) {
@@ -39,10 +37,6 @@ Lanes::Lanes(const Step& step, Index room, Dealers& dealers, Work& work)
 
 std::vector<double> Lanes::shares(Blend blend, Ceilings ceilings) {
     const Index choices = graph_.choices();
-    const Blend nearest = std::ranges::min(blends, {}, [&](Blend own) {
-        return std::hypot(own.forward_host - blend.forward_host,
-                          own.backward_host - blend.backward_host);
-    });
     std::vector<double> share(step_.table.size(), 1);
     for (std::size_t at = 0; at < blocks_.size() && choices <= most_choices; ++at) {
         const Block block = blocks_[at];
@@ -54,10 +48,12 @@ std::vector<double> Lanes::shares(Blend blend, Ceilings ceilings) {
         for (Index choice = 0; choice < choices; ++choice) {
             if (fastest * most_gain < row[choice].slower()) continue;
             if (!is_allowed(block, choice, ceilings)) continue;
-            const Laid& laid = lay(at, std::vector<Index>(block.size() + 2, choice));
+            const Laid& laid = lay(at, std::vector<Index>(block.size() + 2, choice), {});
             if (!laid.dealt) continue;
             const Seconds before = blend.both(row[choice]);
-            const Seconds after = blend.both(deal(laid, {nearest, 0}).time);
+            Seconds after = before;
+            for (const Deal& deal : deals(laid, false))
+                after = std::min(after, blend.both(deal.time));
             for (Index task = block.fork + 1; task < block.join && after < before; ++task) {
                 share[task * choices + choice] = after / before;
             }
@@ -66,18 +62,20 @@ std::vector<double> Lanes::shares(Blend blend, Ceilings ceilings) {
     return share;
 }
 
-Placement Lanes::side_by_side(Placement placement) {
+Placement Lanes::side_by_side(Placement placement, std::optional<Ceilings> widening) {
     std::vector<Laid> blocks;
     std::vector<bool> is_dealt(graph_.tasks()), is_entered(graph_.tasks());
     for (std::size_t at = 0; at < blocks_.size(); ++at) {
         const auto [fork, join] = blocks_[at];
-        const Laid& laid = lay(at, std::span(placement.choice).subspan(fork, join - fork + 1));
+        const auto choice = std::span(placement.choice).subspan(fork, join - fork + 1);
+        const Laid& laid = lay(at, choice, widening);
         if (!laid.dealt) continue;
         if (!blocks.empty() && blocks.back().block.join == fork && laid.whole > 1) {
-            const Index second = laid.first_rank[1];
-            blocks.back().can_swap = blocks.back().whole > 1 &&
-                                     blocks.back().first_rank[1] == second &&
-                                     graph_.width(fork, placement.choice[fork]) <= second;
+            Laid& before = blocks.back();
+            const Index second = laid.lanes[1].ranks.first;
+            before.can_swap = before.whole > 1 && before.lanes[1].ranks.first == second &&
+                              before.join_lane == 0 && laid.fork_lane == 0 &&
+                              graph_.width(fork, placement.choice[fork]) <= second;
         }
         blocks.push_back(laid);
         for (Index task = fork + 1; task <= join; ++task) is_entered[task] = true;
@@ -93,135 +91,152 @@ Placement Lanes::side_by_side(Placement placement) {
         }
     }
 
-    // A pass takes the longer of two sums over the blocks, so each one's best depends on the rest.
-    std::vector<Pick> picks(blocks.size(), {blends[1], 0});
-    Seconds least = step_of(blocks, picks, others);
-    for (bool again = true; std::exchange(again, false);) {
-        for (std::size_t at = 0; at < blocks.size(); ++at) {
-            for (Blend blend : blends) {
-                for (Index swaps = 0; swaps <= blocks[at].can_swap; ++swaps) {
-                    std::vector<Pick> tried = picks;
-                    tried[at] = {blend, swaps};
-                    const Seconds step = step_of(blocks, tried, others);
-                    if (!improves(step, least)) continue;
-                    least = step;
-                    picks = tried;
-                    again = true;
-                }
-            }
-        }
+    std::vector<Offer> offers;
+    for (const Laid& laid : blocks) {
+        const bool may_swap = laid.can_swap || (!offers.empty() && !offers.back().ends_in_place);
+        offers.push_back({{deals(laid, false), deals(laid, may_swap)}, !laid.can_swap});
     }
-
-    Index swapped = 0;
-    for (std::size_t at = 0; at < blocks.size(); swapped ^= picks[at++].swaps) {
-        const Deal& own = deal(blocks[at], picks[at]);
+    const std::vector<Pick> picks = pick_deals(offers, others, work_);
+    for (std::size_t at = 0; at < blocks.size(); ++at) {
+        const Deal& own = *picks[at].deal;
         const Index fork = blocks[at].block.fork;
         for (std::size_t task = 1; task < own.lane.size(); ++task) {
-            const Index lane = swapped ? blocks[at].swapped(own.lane[task]) : own.lane[task];
-            placement.choice[fork + task] = blocks[at].choice(task, lane);
-            placement.first[fork + task] = blocks[at].first_rank[lane];
+            const Index lane =
+                picks[at].is_swapped ? blocks[at].swapped(own.lane[task]) : own.lane[task];
+            placement.choice[fork + task] = blocks[at].lanes[lane].choice[task];
+            placement.first[fork + task] = blocks[at].lanes[lane].ranks.first;
             placement.order[fork + task] = fork + own.order[task];
         }
     }
     return placement;
 }
 
-const Lanes::Laid& Lanes::lay(std::size_t at, std::span<const Index> choice) {
+const Lanes::Laid& Lanes::lay(std::size_t at, std::span<const Index> choice,
+                              std::optional<Ceilings> widening) {
     const Block block = blocks_[at];
-    const auto [known, is_new] = laid_[at].try_emplace({choice.begin(), choice.end()});
+    const Index from = graph_.width(block.fork, choice.front());
+    const auto [narrow, wide] = std::minmax({from, graph_.width(block.join, choice.back())});
+    const Index inner = widest(block, choice);
+    const bool changes = widening && narrow < wide && (inner == narrow || inner == wide);
+
+    std::vector<Index> on_whole(choice.begin(), choice.end()), on_wide;
+    if (changes) {
+        on_wide = std::exchange(on_whole, narrowed(block, choice, narrow));
+        for (Index task = block.fork + 1; task < block.join; ++task) {
+            const Index wider = fastest(task, wide, *widening);
+            if (wider != none) on_wide[task - block.fork] = wider;
+        }
+    }
+    const auto [known, is_new] = laid_[at].try_emplace({on_whole, on_wide}, block);
     Laid& laid = known->second;
     if (!is_new) return laid;
-    laid.block = block;
-    laid.on_whole = known->first;
-    find_lanes(laid);
-    if (laid.first_rank.size() > 1) {
+    add_lanes(laid, on_whole);
+    if (changes) {
+        (from == wide ? laid.fork_lane : laid.join_lane) = laid.lanes.size();
+        laid.lanes.push_back({{0, wide}, on_wide});
+    }
+    if (laid.lanes.size() > 1) {
         laid.dealt = &*dealers_.of_block.try_emplace(branches_of(laid)).first;
     }
     return laid;
 }
 
-void Lanes::find_lanes(Laid& laid) const {
-    const auto [fork, join] = laid.block;
-    std::vector<Index>& firsts = laid.first_rank;
-    Index width = 1;
-    for (Index task = fork + 1; task < join; ++task) {
-        width = std::max(width, graph_.width(task, laid.on_whole[task - fork]));
-    }
-    for (Index first = 0; std::ssize(firsts) < Branches::most_whole && first + width <= room_;) {
-        firsts.push_back(first);
+/// The whole lanes, and their halves.
+void Lanes::add_lanes(Laid& laid, std::span<const Index> choice) const {
+    std::vector<Lane>& lanes = laid.lanes;
+    const Index width = widest(laid.block, choice);
+    for (Index first = 0; std::ssize(lanes) < Branches::most_whole && first + width <= room_;) {
+        lanes.push_back({{first, width}, {choice.begin(), choice.end()}});
         first = aligned(graph_, first + width, width);
     }
-    laid.whole = firsts.size();
+    laid.whole = lanes.size();
     // Halves pay only where moves are cheap. They then beat a third lane in another domain.
     const Index in_domain = std::min(laid.whole, graph_.domain_size() / width);
     if (width % 2 != 0 || in_domain < 1 || in_domain > Branches::most_halved) return;
     if (in_domain == 1 && laid.whole > Branches::most_halved) return;
 
-    firsts.resize(laid.whole = std::min(laid.whole, Branches::most_halved));
-    for (Index lane = 0; lane < laid.whole; ++lane) {
-        firsts.insert(firsts.end(), {firsts[lane], firsts[lane] + width / 2});
-    }
-    laid.on_half = laid.on_whole;
-    for (Index task = fork + 1; task < join; ++task) {
-        laid.on_half[task - fork] = narrower(task, laid.on_whole[task - fork], width / 2);
+    lanes.resize(laid.whole = std::min(laid.whole, Branches::most_halved));
+    laid.halves = 2 * laid.whole;
+    const std::vector<Index> on_half = narrowed(laid.block, choice, width / 2);
+    for (Index lane = 0; lane < laid.halves; ++lane) {
+        lanes.push_back({{lanes[lane / 2].ranks.first + lane % 2 * width / 2, width / 2}, on_half});
     }
 }
 
-/// The fastest choice of that width which every limit that allows `choice` allows too.
-Index Lanes::narrower(Index task, Index choice, Index width) const {
-    if (graph_.width(task, choice) <= width) return choice;
-    const Ceilings ceilings{step_.passes(task, choice).amplification, infinity};
-    std::pair<Seconds, Index> fastest{infinity, none};
-    for (Index other = 0; other < graph_.choices(); ++other) {
-        const Passes& passes = step_.passes(task, other);
-        if (graph_.width(task, other) != width || !ceilings.allow(passes)) continue;
-        fastest = std::min(fastest, {passes.paced.slower(), other});
+/// Of the tasks between the fork and the join.
+Index Lanes::widest(Block block, std::span<const Index> choice) const {
+    Index width = 1;
+    for (Index task = block.fork + 1; task < block.join; ++task) {
+        const Index own = choice[task - block.fork];
+        if (own != none) width = std::max(width, graph_.width(task, own));
     }
-    return fastest.second;
+    return width;
+}
+
+/// Wider tasks get a choice of that width which every limit that allows their own allows too.
+std::vector<Index> Lanes::narrowed(Block block, std::span<const Index> choice, Index width) const {
+    std::vector<Index> found(choice.begin(), choice.end());
+    for (Index task = block.fork + 1; task < block.join; ++task) {
+        Index& own = found[task - block.fork];
+        if (own == none || graph_.width(task, own) <= width) continue;
+        own = fastest(task, width, {step_.passes(task, own).amplification, infinity});
+    }
+    return found;
+}
+
+/// Of the allowed choices of that width, or `none`.
+Index Lanes::fastest(Index task, Index width, Ceilings ceilings) const {
+    std::pair<Seconds, Index> found{infinity, none};
+    for (Index choice = 0; choice < graph_.choices(); ++choice) {
+        const Passes& passes = step_.passes(task, choice);
+        if (graph_.width(task, choice) != width || !ceilings.allow(passes)) continue;
+        found = std::min(found, {passes.paced.slower(), choice});
+    }
+    return found.second;
 }
 
 Branches Lanes::branches_of(const Laid& laid) const {
     const auto [fork, join] = laid.block;
-    const std::vector<Index>& firsts = laid.first_rank;
-    Branches branches{laid.whole, Index(firsts.size()), {}, {}, {}};
+    const Index lanes = laid.lanes.size();
+    Branches branches{laid.whole, laid.halves, laid.fork_lane, {}, {}, {}, {}};
+    std::set<Index> ends;
+    for (const Lane& lane : laid.lanes) ends.insert(lane.ranks.end());
+    const auto strip = [&](Index rank) -> Index {
+        return std::distance(ends.begin(), ends.upper_bound(rank));
+    };
+    for (const auto& [ranks, _] : laid.lanes) {
+        branches.lanes.push_back({strip(ranks.first), strip(ranks.end())});
+    }
     for (Index task = fork; task <= join; ++task) {
         branches.bucket.push_back(step_.gradients.bucket[task] - step_.gradients.bucket[fork]);
         auto& own = branches.own.emplace_back();
-        for (Index lane = 0; lane < branches.lanes && task > fork && task < join; ++lane) {
-            const Index choice = laid.choice(task - fork, lane);
+        for (Index lane = 0; lane < lanes && task > fork && task < join; ++lane) {
+            const Index choice = laid.lanes[lane].choice[task - fork];
+            const Index first = laid.lanes[lane].ranks.first;
             const bool can_run =
-                choice != none && graph_.allows({firsts[lane], graph_.width(task, choice)});
+                choice != none && graph_.allows({first, graph_.width(task, choice)});
             own[lane] = can_run ? step_.passes(task, choice).paced : Paced::never();
         }
     }
     for (Index edge = graph_.first_input(fork + 1); edge < graph_.first_input(join + 1); ++edge) {
         const Index src = graph_.src(edge) - fork, dst = graph_.dst(edge) - fork;
         auto& move = branches.edges.emplace_back(src, dst, step_.gradients.returns[edge] != 0).move;
-        for (Index from = 0; from < branches.lanes; ++from) {
-            for (Index to = 0; to < branches.lanes; ++to) {
-                const Index made = laid.choice(src, from), read = laid.choice(dst, to);
-                if (made == none || read == none) continue;
-                move[from * Branches::most_lanes + to] = step_.one_way(
-                    edge, graph_.transfer(edge, made, firsts[from], read, firsts[to]));
+        for (Index from = 0; from < lanes; ++from) {
+            for (Index to = 0; to < lanes; ++to) {
+                const Lane &made = laid.lanes[from], &read = laid.lanes[to];
+                if (made.choice[src] == none || read.choice[dst] == none) continue;
+                const Seconds both = graph_.transfer(edge, made.choice[src], made.ranks.first,
+                                                     read.choice[dst], read.ranks.first);
+                move[from * Branches::most_lanes + to] = step_.one_way(edge, both);
             }
         }
     }
     return branches;
 }
 
-const Deal& Lanes::deal(const Laid& laid, Pick pick) {
-    return laid.dealt->second.deal(laid.dealt->first, pick.blend, pick.swaps, work_);
-}
-
-/// A block that cannot swap lanes freely is first made to end on the first.
-Seconds Lanes::step_of(std::span<const Laid> blocks, std::span<Pick> picks, Paced total) {
-    Index swapped = 0;
-    for (std::size_t at = 0; at < blocks.size(); swapped ^= picks[at++].swaps) {
-        if (!blocks[at].can_swap) picks[at].swaps = swapped;
-        total += deal(blocks[at], picks[at]).time;
-    }
-    work_.spend(16 * blocks.size());
-    return total.slower();
+std::span<const Deal> Lanes::deals(const Laid& laid, bool swaps) {
+    const Index join_lane = laid.join_lane != 0 ? laid.join_lane : swaps;
+    return laid.dealt->second.deals(laid.dealt->first, join_lane, work_);
 }
 
 /// Whether any of its tasks may have this choice.

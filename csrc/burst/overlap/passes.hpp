@@ -28,6 +28,7 @@ struct Paced {
     }
 
     Paced& operator+=(const Paced& other) { return *this = with(other, std::plus{}); }
+    friend Paced operator+(Paced a, const Paced& b) { return a += b; }
     Paced operator*(double by) const { return with({{by, by}, {by, by}}, std::multiplies{}); }
     friend Paced min(const Paced& a, const Paced& b) { return a.with(b, std::ranges::min); }
     friend Paced max(const Paced& a, const Paced& b) { return a.with(b, std::ranges::max); }

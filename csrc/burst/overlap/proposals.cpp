@@ -18,26 +18,48 @@ struct Guess {
     Blend blend;
     /// The share of the reductions that backward does not hide.
     double exposed_sync;
+    /// Whether a block's other branches hide some of a move within it.
+    bool hides_moves = false;
 };
 
-constexpr Guess guesses[] = {{{0, 0}, 0.02},     {{0, 0}, 1},          {{0.5, 0.5}, 0.3},
-                             {{0.8, 0.8}, 0.02}, {{0.95, 0.95}, 0.02}, {{0.95, 0.95}, 1}};
+constexpr Guess guesses[] = {
+    {{0, 0}, 0.02},       {{0, 0}, 1},       {{0.5, 0.5}, 0.3},         {{0.8, 0.8}, 0.02},
+    {{0.95, 0.95}, 0.02}, {{0.95, 0.95}, 1}, {{0.05, 0.9}, 0.02, true}, {{0.5, 0.95}, 0.02, true}};
+
+/// They hide this share of it, but no more than that share of the block's own time.
+constexpr double hidden_share = 0.75, most_hidden_share = 0.15;
 
 /// Stages are tried where the update and exposed reductions take at least this share of a step.
 constexpr double least_tail = 0.04;
 constexpr Index stages_for_time[] = {2, 3, 4, 6, 8};
 constexpr Index stages_for_memory[] = {2, 3, 4, 5, 6, 7, 8, 12, 16, 24, 32, 48, 64};
 
-/// For each edge, its part of a send, if all that read the same tensor have the same ranks.
-std::vector<double> send_shares(const Step& step) {
+/// Each edge has its part of a send, as if all that read the same tensor had the same ranks.
+/// Some of a move within one of `hiding` does not count.
+std::vector<Exposure> exposures(const Step& step, std::span<const Block> hiding) {
+    const Graph& graph = step.graph;
     const auto tensor = step.gradients.tensor;
-    std::vector<double> shares;
+    std::vector<Exposure> found;
     for (Index edge = 0; edge < std::ssize(tensor); ++edge) {
         const auto is_alike = [&](Index other) { return tensor[other] == tensor[edge]; };
-        const auto outputs = step.graph.outputs(step.graph.src(edge));
-        shares.push_back(1.0 / std::ranges::count_if(outputs, is_alike));
+        found.push_back({1.0 / std::ranges::count_if(graph.outputs(graph.src(edge)), is_alike)});
     }
-    return shares;
+    for (const auto [fork, join] : hiding) {
+        Seconds busy = 0;
+        for (Index task = fork + 1; task < join; ++task) {
+            Seconds least = infinity;
+            for (Index choice = 0; choice < graph.choices(); ++choice) {
+                const Passes& passes = step.passes(task, choice);
+                if (passes.amplification < infinity) least = std::min(least, passes.paced.slower());
+            }
+            busy += least;
+        }
+        for (Index edge = graph.first_input(fork + 1); edge < graph.first_input(join + 1); ++edge) {
+            found[edge].hidden_share = hidden_share;
+            found[edge].most_hidden = most_hidden_share * busy;
+        }
+    }
+    return found;
 }
 
 class Proposer {
@@ -51,14 +73,15 @@ class Proposer {
           most_held_(most_held),
           cutoff_(cutoff),
           work_(work),
-          replay_(step.graph, step.gradients),
-          send_shares_(send_shares(step)) {}
+          replay_(step.graph, step.gradients) {}
 
     void run(std::span<const double> limits, std::int64_t work_cap, Dealers& dealers) {
         // A guess gives the same choices under any limit that those choices meet.
         std::vector<double> reached(std::size(guesses), infinity);
         bool is_first = true;
         if (work_cap > 0) lanes_.emplace(step_, room_, dealers, work_);
+        exposures_[false] = exposures(step_, {});
+        exposures_[true] = exposures(step_, dealt_blocks());
         for (double limit : limits) {
             const Ceilings ceilings{limit, most_held_};
             const auto is_allowed = [&](Index task, Index choice) {
@@ -67,6 +90,7 @@ class Proposer {
             if (least_passes(is_allowed) >= cutoff_) return;
             for (std::size_t at = 0; at < reached.size(); ++at) {
                 if (!is_first && reached[at] <= limit) continue;
+                if (guesses[at].hides_moves && dealt_blocks().empty()) continue;
                 if (work_.spent() > work_cap && !(is_first && (at == 0 || work_cap == 0))) return;
                 Placement placement{choose(at, ceilings), std::vector<Index>(graph_.tasks()), {}};
                 if (placement.choice.empty()) continue;
@@ -75,7 +99,9 @@ class Proposer {
                 reached[at] = amplification(placement);
                 if (seen_.contains(placement) || !has_a_chance(placement, ceilings)) continue;
                 try_out(placement, work_cap > 0);
-                if (lanes_) try_out(lanes_->side_by_side(placement), true);
+                if (!lanes_) continue;
+                try_out(lanes_->side_by_side(placement, {}), true);
+                try_out(lanes_->side_by_side(placement, Ceilings{reached[at], most_held_}), true);
             }
             is_first = false;
         }
@@ -84,6 +110,10 @@ class Proposer {
     std::vector<Proposal> found;
 
   private:
+    std::span<const Block> dealt_blocks() const {
+        return lanes_ ? lanes_->blocks() : std::span<const Block>{};
+    }
+
     /// With every task at the fastest of the choices that it `may_have`, along the longest path or
     /// spread over all the room.
     Seconds least_passes(auto may_have) const {
@@ -106,10 +136,18 @@ class Proposer {
         return max(finish.back(), area * (1.0 / room_)).slower();
     }
 
-    /// Whether lanes, or halves of them, could bring it under the cutoff.
+    /// Whether any lanes could bring it under the cutoff.
     bool has_a_chance(const Placement& placement, Ceilings ceilings) const {
+        const auto width = [&](Index task) { return graph_.width(task, placement.choice[task]); };
+        std::vector<Index> widest;
+        for (Index task = 0; task < graph_.tasks(); ++task) widest.push_back(width(task));
+        for (const auto [fork, join] : dealt_blocks()) {
+            for (Index task = fork + 1; task < join; ++task) {
+                widest[task] = std::max({width(task), width(fork), width(join)});
+            }
+        }
         const auto may_have = [&](Index task, Index choice) {
-            return graph_.width(task, choice) <= graph_.width(task, placement.choice[task]) &&
+            return graph_.width(task, choice) <= widest[task] &&
                    ceilings.allow(step_.passes(task, choice));
         };
         return least_passes(may_have) < cutoff_;
@@ -134,7 +172,7 @@ class Proposer {
             own_[cell] = ceilings.allow(step_.table[cell]) ? guessed_[guess][cell] : infinity;
         }
         try {
-            return choose_sequential(graph_, work_, send_shares_).choice;
+            return choose_sequential(graph_, work_, exposures_[guesses[guess].hides_moves]).choice;
         } catch (const InvalidArray&) {  // its few tries on a tangled graph were all forbidden
             return {};
         }
@@ -172,7 +210,7 @@ class Proposer {
         std::set<Placement> tried{placement};
         for (Index stages : counts) {
             for (Index room : {used, room_for(graph_, used, stages)}) {
-                const Placement staged = in_stages(graph_, placement, load, stages, room);
+                const Placement staged = in_stages(step_, placement, load, stages, room);
                 if (is_allowed(staged) && tried.insert(staged).second)
                     offer(staged, outcome.passes);
             }
@@ -215,7 +253,8 @@ class Proposer {
     Seconds cutoff_;
     Work& work_;
     Replay replay_;
-    std::vector<double> send_shares_;
+    /// [whether a guess hides moves]
+    std::vector<Exposure> exposures_[2];
     std::optional<Lanes> lanes_;
     std::vector<Seconds> guessed_[std::size(guesses)];
     std::set<Placement> seen_;

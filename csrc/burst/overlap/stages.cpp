@@ -1,17 +1,28 @@
 #include "burst/overlap/stages.hpp"
 
+#include <cmath>
 #include <deque>
 #include <numeric>
+#include <ranges>
 
 namespace shardwright::burst {
 namespace {
 
-/// The first task of each stage, and then the end. A stage's load is at most `most`.
-std::vector<Index> cheapest_cuts(const Graph& graph, const Placement& placement,
-                                 std::span<const double> load, double most) {
+/// Whether a later task reads the same tensor. A stage receives that only once.
+bool is_read_again(const Step& step, Index edge) {
+    const auto tensor = step.gradients.tensor;
+    return std::ranges::any_of(step.graph.outputs(step.graph.src(edge)), [&](Index other) {
+        return other > edge && tensor[other] == tensor[edge];
+    });
+}
+
+/// What it adds to start a stage at each task.
+std::vector<Seconds> cut_costs(const Step& step, const Placement& placement) {
+    const Graph& graph = step.graph;
     const Index tasks = graph.tasks();
-    std::vector<Seconds> cut(tasks + 1), best(tasks + 1);
+    std::vector<Seconds> cut(tasks + 1);
     for (Index edge = 0; edge < graph.first_input(tasks); ++edge) {
+        if (is_read_again(step, edge)) continue;
         const Index src = graph.src(edge), dst = graph.dst(edge);
         const Seconds more =
             graph.transfers(edge, placement.choice[src], nearby)[placement.choice[dst]] -
@@ -20,7 +31,19 @@ std::vector<Index> cheapest_cuts(const Graph& graph, const Placement& placement,
         cut[dst + 1] -= more;
     }
     std::partial_sum(cut.begin(), cut.end(), cut.begin());
+    return cut;
+}
 
+struct Cuts {
+    /// The first task of each stage, and then the end.
+    std::vector<Index> at;
+    Seconds cost;
+};
+
+/// A stage's load is at most `most`.
+Cuts cheapest_cuts(std::span<const Seconds> cut, std::span<const double> load, double most) {
+    const Index tasks = load.size();
+    std::vector<Seconds> best(tasks + 1);
     std::vector<double> before(tasks + 1);
     std::partial_sum(load.begin(), load.end(), before.begin() + 1);
     std::vector<Index> start(tasks + 1);
@@ -35,7 +58,20 @@ std::vector<Index> cheapest_cuts(const Graph& graph, const Placement& placement,
     std::vector<Index> cuts{tasks};
     while (cuts.back() > 0) cuts.push_back(start[cuts.back()]);
     std::ranges::reverse(cuts);
-    return cuts;
+    return {std::move(cuts), best.back()};
+}
+
+/// Some slack lets a cut fall on a small tensor. Of equally cheap cuts, these are the most even.
+std::vector<Index> even_cuts(std::span<const Seconds> cut, std::span<const double> load,
+                             Index stages) {
+    const double even = std::reduce(load.begin(), load.end()) / stages;
+    Cuts found{{}, infinity};
+    for (double slack : {1.03, 1.06, 1.12}) {
+        Cuts own = cheapest_cuts(cut, load, std::max(even * slack, std::ranges::max(load) * 1.001));
+        if (found.at.empty() || own.cost < found.cost - 1e-9 * std::abs(found.cost))
+            found = std::move(own);
+    }
+    return found.at;
 }
 
 }  // namespace
@@ -65,12 +101,10 @@ Seconds transfer(const Graph& graph, const Placement& placement, Index edge) {
                           placement.first[dst]);
 }
 
-Placement in_stages(const Graph& graph, Placement placement, std::span<const double> load,
+Placement in_stages(const Step& step, Placement placement, std::span<const double> load,
                     Index stages, Index room) {
-    // Some slack lets a cut fall on a small tensor.
-    const double even = std::reduce(load.begin(), load.end()) / stages;
-    const double most = std::max(even * 1.12, std::ranges::max(load) * 1.001);
-    const std::vector<Index> cuts = cheapest_cuts(graph, placement, load, most);
+    const Graph& graph = step.graph;
+    const std::vector<Index> cuts = even_cuts(cut_costs(step, placement), load, stages);
 
     struct Stage {
         Index from, to;
@@ -92,10 +126,16 @@ Placement in_stages(const Graph& graph, Placement placement, std::span<const dou
     for (auto stage = all.begin(); stage != all.end(); ++stage) {
         const std::span placed(all.begin(), stage);
         std::pair<double, Index> least{infinity, 0};
+        const auto can_shift = [&](Index by) {
+            return std::ranges::all_of(std::views::iota(stage->from, stage->to), [&](Index task) {
+                const Index first = placement.first[task] + by;
+                return aligned(graph, first, graph.width(task, placement.choice[task])) == first;
+            });
+        };
         const auto consider = [&](Index lowest) {
-            const Index count = stage->ranks.count, domain = graph.domain_size();
-            // Each of a wide stage's tasks keeps its place within a domain.
-            const Index first = aligned(graph, lowest, count > domain ? domain : count);
+            const Index count = stage->ranks.count;
+            Index first = aligned(graph, lowest, count);
+            if (!can_shift(first)) first = aligned(graph, lowest, graph.domain_size());
             double borne = 0;
             for (const Stage& other : placed) {
                 if (other.ranks.first < first + count && first < other.ranks.end()) {

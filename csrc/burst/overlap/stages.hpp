@@ -27,7 +27,7 @@ Seconds transfer(const Graph& graph, const Placement& placement, Index edge);
 
 /// Cuts the tasks into runs with about a `stages`-th of `load` each, where that moves least, and
 /// shifts each to the ranks below `room` that bear least so far.
-Placement in_stages(const Graph& graph, Placement placement, std::span<const double> load,
+Placement in_stages(const Step& step, Placement placement, std::span<const double> load,
                     Index stages, Index room);
 
 }  // namespace shardwright::burst

@@ -46,6 +46,7 @@ class Search:
     def __init__(self, costs: StepCosts) -> None:
         self._costs, self._limits = costs, costs.job.limits
         self._most_bytes = costs.job.room.allocation_limit_bytes
+        self._splits_within_samples = set(self._limits.splits) != {"sample"}
         self._dealers = Dealers()
         self._best_s = math.inf
         """Without the step's overhead, as are the core's times."""
@@ -84,7 +85,7 @@ class Search:
         for widest in self._widest_layers():
             ladder = LIMITS if _bits(widest) == 1 else _FEW_LIMITS
             limits = ladder[ladder <= self._limits.limit][::-1].copy()
-            splits = candidate_splits(self._limits.model_copy(update={"gpus": widest}))
+            splits = self._splits_up_to(widest)
             tables = self._costs.tables(splits)
             for room in self._rooms(widest):
                 cutoff_s, dealers = self._best_s / _TIE, self._dealers
@@ -94,6 +95,14 @@ class Search:
                 self.is_capped = work <= 0
                 if self.is_capped:
                     return
+
+    def _splits_up_to(self, widest: int) -> Counts:
+        """With the fewest GPUs that have the widest's share of the batch, as those waste least."""
+        limits = self._limits.model_copy(update={"gpus": widest})
+        if self._splits_within_samples:
+            return candidate_splits(limits)
+        fewest = share(limits.global_batch, share(limits.global_batch, widest))
+        return candidate_splits(limits, also=[Split(int(fewest))])
 
     def _rooms(self, widest: int) -> list[int]:
         """The ranks that branches may spread over. Beside layers on 6 GPUs, they may fill 8."""
@@ -106,7 +115,8 @@ class Search:
     def _has_branches(self) -> bool:
         """A skip around a chain of layers is none."""
         wiring = self._costs.wiring
-        return bool(np.count_nonzero(wiring.dst == wiring.src + 1) < len(wiring.head) - 1)
+        feed_the_next = set(wiring.src[wiring.dst == wiring.src + 1].tolist())
+        return len(feed_the_next) < len(wiring.head) - 1
 
     def bound_s(self, known_s: float, limit: float, also: Iterable[Split]) -> float:
         """Over the settings' splits and `also`."""
@@ -155,7 +165,7 @@ class Search:
         if not limits.work_cap:
             yield limits.gpus
             return
-        within_samples = set(limits.splits) != {"sample"}
+        within_samples = self._splits_within_samples
         most = limits.gpus if within_samples else min(limits.gpus, _LANES * limits.global_batch)
         for width in reversed(_with_few_bits(most, _WIDTH_BITS).tolist()):
             if within_samples:
