@@ -166,7 +166,7 @@ def sharding_problem(rng):
         "transfers": rng.random((units, number(rng, 1, units), 3, len(TRANSFER_FIELDS))),
         "freedom": indices(rng.random((units, 3)) < 0.8),
         "resident": 1.0,
-        "regime": indices([number(rng, 1, 3), 0, number(rng, 0, 1), number(rng, 0, 2)]),
+        "regime": indices([number(rng, 1, 3), 0, number(rng, 0, 1)]),
     }
 
 

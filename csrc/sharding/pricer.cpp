@@ -1,7 +1,6 @@
 #include "sharding/pricer.hpp"
 
 #include <algorithm>
-#include <cmath>
 #include <utility>
 
 namespace shardwright::sharding {
@@ -14,6 +13,8 @@ void add(Weights& total, const Weights& part) {
     total.reduce_buffer += part.reduce_buffer;
     total.reduced += part.reduced;
     total.merged += part.merged;
+    total.cast = total.gather_buffer > 0 ? total.cast + part.cast : std::max(total.cast, part.cast);
+    if (part.gradient > 0) total.last_gradient = part.last_gradient;
 }
 
 }  // namespace
@@ -21,7 +22,6 @@ void add(Weights& total, const Weights& part) {
 /// The clocks and the memory, part of the way through a step.
 struct Pricer::Step {
     Bytes cap;
-    Index cast_parts = 0;
     Index messages = 0;
     Index forward_reach = 0, backward_reach = 0, delay_reach = 0;  ///< the plan's deepest
     bool first = true, last = true;  ///< whether the pass is of that micro-batch
@@ -49,15 +49,14 @@ struct Pricer::Step {
     void gather(Message& message, Seconds ready) {
         const Seconds fetched = send(host, ready, message.transfer->fetch);
         message.gathered = send(link, fetched, message.transfer->gather);
-        const Bytes buffer = message.weights.gather_buffer;
-        level += buffer;
-        touch(local + (cast_parts ? std::floor(buffer / cast_parts) : 0));
+        level += message.weights.gather_buffer;
+        touch(local + (message.weights.gather_buffer > 0 ? message.weights.cast : 0));
     }
 
     void unpack(const Message& message) {
         compute = std::max(compute, message.gathered) + message.transfer->unpack;
         level += message.weights.copy;
-        touch(local);
+        touch(local + (message.weights.gather_buffer > 0 ? 0 : message.weights.cast));
     }
 
     void reduce(Message& message, Index parts, bool is_rest) {
@@ -71,7 +70,6 @@ struct Pricer::Step {
 
 Price Pricer::operator()(const Plan& plan, Bytes cap) {
     Step step{.cap = std::min(cap, std::numeric_limits<Bytes>::max()), .level = problem_.resident};
-    step.cast_parts = problem_.regime.cast_parts;
     group(plan, step);
     const Bytes state = step.level;
     forward(plan, step);
@@ -111,10 +109,8 @@ void Pricer::accumulate(const Plan& plan, Step& step) {
 Seconds Pricer::cycle(const Plan& plan, Step& step) {
     backward(plan, step);
     bool waits = !problem_.regime.flat_buffers;
-    for (Index at = 0; at < step.messages; ++at) {
-        if (at < plan.reduce_buffers) step.level -= messages_[at].weights.reduce_buffer;
-        waits |= !messages_[at].stays;
-    }
+    for (Index at = 0; at < step.messages; ++at) waits |= !messages_[at].stays;
+    for (Bytes buffer : buffers_) step.level -= buffer;
     step.compute = std::max({step.compute, step.host, waits * step.link});
 
     const Seconds turned = step.compute;
@@ -210,6 +206,7 @@ void Pricer::backward(const Plan& plan, Step& step) {
     const auto passes_of = [&](Index unit) -> const Passes& {
         return problem_.passes[unit][plan.choices[unit].mode][plan.choices[unit].recompute];
     };
+    buffers_.clear();
     for (Index at = step.messages - 1; at >= 0; --at) {
         const Message& message = messages_[at];
         for (Index unit = message.last; unit >= message.first; --unit) {
@@ -255,13 +252,18 @@ void Pricer::end_backward(Index at, Index reduce_buffers, Step& step) {
         const bool packs = message.weights.reduce_buffer > 0 || !problem_.regime.flat_buffers;
         if (packs && oldest.mode != replicate)
             step.compute = std::max(step.compute, oldest.reduced);
-        step.level -= oldest.weights.reduce_buffer;
     }
+    // A message with no gradient takes no buffer, so it pushes no older one out.
+    if (std::ssize(buffers_) == reduce_buffers) {
+        step.level -= buffers_.front();
+        buffers_.erase(buffers_.begin());
+    }
+    if (message.weights.reduce_buffer > 0) buffers_.push_back(message.weights.reduce_buffer);
     step.compute += message.transfer->pack;
     step.level += message.weights.reduce_buffer;
     step.touch(step.local);
     step.level += message.weights.reduced - message.weights.gradient;
-    step.touch(step.local);
+    step.touch(step.local + message.weights.last_gradient);
     step.level -= step.last ? message.weights.merged : message.weights.reduced;
     step.reduce(message, message.cut, message.cut == cut_parts);
 }

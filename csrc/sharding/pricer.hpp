@@ -54,6 +54,7 @@ class Pricer {
 
     const Problem& problem_;
     std::vector<Message> messages_;
+    std::vector<Bytes> buffers_;  ///< of the reductions in flight, oldest first
 };
 
 }  // namespace shardwright::sharding

@@ -63,9 +63,6 @@ void check(const Limits& limits) {
 }
 
 void check(const Regime& regime) {
-    if (regime.cast_parts < 0) {
-        reject("cast_parts is ", regime.cast_parts, "; it must be at least 0");
-    }
     if (regime.micro_batches < 1) {
         reject("micro_batches is ", regime.micro_batches, "; it must be at least 1");
     }

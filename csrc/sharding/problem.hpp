@@ -40,6 +40,9 @@ struct Weights {
     Bytes merged;         ///< the part of that which is freed at once, being added to `state`
     Bytes update;         ///< above `state`, during the optimizer step
     Seconds update_time;
+    /// Shards in compute's type, while a gather is issued. With no gather, the largest tensor.
+    Bytes cast;
+    Bytes last_gradient;  ///< the part of `gradient` that is still held when `reduced` is made
 };
 
 /// The times of one message, in one mode.
@@ -68,8 +71,6 @@ struct Regime {
     /// The framework is not FSDP2. Kept weights have a place of their own, and a backward pass does
     /// not wait for its reductions. The root may be in `regather`, but is not freed after forward.
     Index flat_buffers;
-    /// A gather first casts this rank's part, one of so many, into a buffer of its own. 0 if not.
-    Index cast_parts;
 };
 
 struct Problem {

@@ -64,7 +64,7 @@ def as_sharding_tables(chain, keeps, step):
 
     return sharding.Tables(
         passes=in_every_mode(passes)[:, :, None].repeat(2, axis=2),
-        weights=in_every_mode([u[name] for name in Weights._fields]),
+        weights=in_every_mode([u.get(name, 0 * u["copy"]) for name in Weights._fields]),
         transfers=in_every_mode(transfers)[:, None],
         freedom=[(1, 0, 0)] * len(chain),
         resident_bytes=u["inputs"].sum(),

@@ -33,12 +33,14 @@ def random_tables(seed, units, **regime):
     passes[:, 1, 4] //= 4
     passes[..., 5:] += passes[..., 4:5]
     passes[..., -2:] = rng.uniform(0, 2, (units, 2, 2))
+    gradients = size * (np.arange(units) != seed % 7)  # Some tables have a frozen unit.
+    part = seed % 3 / 2
     weights = [
         [
-            Weights(3 * s, 0, s, s, s, s, 0, 2 * s, s / 40),
-            Weights(s, s, s, s, s, s / 4, 0, s, s / 90),
+            Weights(3 * s, 0, s, g, g, g, 0, 2 * s, s / 40, part * s, part * g),
+            Weights(s, s, s, g, g, g / 4, 0, s, s / 90, part * s / 2, part * g),
         ]
-        for s in size
+        for s, g in zip(size, gradients, strict=True)
     ]
     total = np.array([[size[i : i + n + 1].sum() for n in range(units)] for i in range(units)])
     parts = np.arange(1, CUT_PARTS + 1) / CUT_PARTS
@@ -57,7 +59,6 @@ def random_tables(seed, units, **regime):
         transfers=transfers[:, :, [0, 1, 1]] * [[1], [0.9], [1]],
         freedom=freedom,
         resident_bytes=10.0,
-        cast_parts=seed % 3,
         **regime,
     )
 

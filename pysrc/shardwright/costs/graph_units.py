@@ -1,13 +1,11 @@
 """What a layer graph's units cost one GPU."""
 
-import math
-from collections.abc import Iterable, Iterator, Sequence
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from shardwright.costs.graph_levels import unit_levels
 from shardwright.costs.layers import LayerTimes, Origin, Part, graph_times, timing_notes
 from shardwright.costs.rates import Costs
 from shardwright.costs.units import UnitCost
@@ -16,14 +14,11 @@ from shardwright.kernels.sharding import Passes
 from shardwright.models.graph import Kind, LayerGraph, Precision
 from shardwright.models.graph.folding import FoldedGraph
 from shardwright.models.graph.liveness import (
-    Block,
-    Liveness,
     fp32_bytes,
     rerun_layers,
     trained_outputs,
     value_bytes_of,
 )
-from shardwright.models.graph.modules import Span
 from shardwright.models.storage import allocated
 
 
@@ -66,7 +61,7 @@ class GraphUnits:
             return float(values[layers.start : layers.stop].sum())
 
         units = []
-        levels = _levels(folded, self._batch, self._precision, recompute=recompute)
+        levels = unit_levels(folded, self._batch, self._precision)[recompute]
         for (_, inner, outer), passes, groups in zip(
             folded.spans, levels, folded.groups, strict=True
         ):
@@ -145,83 +140,3 @@ def precision_notes(graph: LayerGraph, precision: Precision) -> tuple[str, ...]:
         "The graph was captured in fp32, so memory leaves out any fp32 copies of 16-bit tensors "
         "(a tenth of the peak for Hugging Face's Llama). Capture it with half=True.",
     )
-
-
-def unit_gradients(liveness: Liveness, spans: Sequence[Span]) -> list[Block]:
-    """Whole gradients, until their unit's backward pass ends and FSDP2 takes them over."""
-    layers = liveness.graph.layers
-    ends = {
-        parameter.name: liveness.backward_step(span.inner.start)
-        for span in spans
-        for position in span.inner
-        for parameter in layers[position].parameters
-    }
-    blocks = []
-    for parameter, (first, *later) in liveness.weight_gradients():
-        size = allocated(liveness.value_bytes * parameter.values)
-        blocks.append(Block(size, first, ends.get(parameter.name, len(liveness.steps))))
-        blocks += summing_blocks(size, later)
-        # A filter's gradient may come channels last, and is then copied to the gathered layout.
-        if len(parameter.shape) > 3 and math.prod(parameter.shape[2:]) > 1:
-            blocks.append(Block(size, first, first))
-    return blocks
-
-
-def _partial_gradients(liveness: Liveness, spans: Sequence[Span]) -> Iterator[Block]:
-    """A unit sums an input's gradient by itself. Only then is it added to that of later readers."""
-    graph = liveness.graph
-    for _, inner, _ in spans:
-        last_reader = {source: at for at in inner for source in graph.layers[at].inputs}
-        for source, reader in last_reader.items():
-            is_shared = source < inner.start and graph.consumers[source][-1] >= inner.stop
-            if is_shared and graph.needs_gradient[source]:
-                size, end = liveness.output_bytes(source), liveness.backward_step(inner.start)
-                yield Block(size, liveness.backward_step(reader), end + 1)
-                yield Block(size, end, end + 1)
-
-
-def summing_blocks(size: int, steps: Iterable[int]) -> list[Block]:
-    """A tied parameter's further gradients: each is written, then added out of place."""
-    return [Block(2 * size, step, step) for step in steps]
-
-
-@lru_cache(maxsize=32)
-def _levels(
-    folded: FoldedGraph, batch: int, precision: Precision, *, recompute: bool
-) -> Sequence[Passes]:
-    """Each unit's levels. A saved tensor is held by the last unit that saves it."""
-    liveness, spans = folded.liveness(batch, precision, recompute=recompute), folded.spans
-    gradients = [*unit_gradients(liveness, spans), *_partial_gradients(liveness, spans)]
-    during, after = liveness.levels(liveness.blocks + gradients)
-    saved = np.zeros(len(liveness.graph) + 1)
-    # What the code still refers to is there even if the unit that saves it is recomputed.
-    held_over = np.zeros_like(saved)
-    for block in liveness.blocks:
-        if block.saver is not None:
-            saved[block.saver] += block.size
-            held_over[block.saver + 1 : block.referred + 1] += block.size * (
-                not liveness.recomputes
-            )
-
-    def highest(steps: range) -> float:
-        """Over no steps, the level at that point."""
-        before = after[steps.start - 1] if steps.start else 0.0
-        return float(during[steps.start : steps.stop].max(initial=before))
-
-    all_passes = []
-    below = 0.0
-    for _, inner, outer in spans:
-        outer_back, inner_back = liveness.backward_steps(outer), liveness.backward_steps(inner)
-        levels = {
-            "forward_peak": highest(inner) + float(held_over[inner.start]),
-            "outer_forward_peak": highest(outer),
-            "forward_exit": highest(range(outer.stop, outer.stop)),
-            "backward_entry": float(after[outer_back.start - 1]),
-            "outer_backward_peak": highest(outer_back),
-            "backward_start": float(after[inner_back.start - 1]),
-            "backward_peak": highest(inner_back),
-        }
-        held = float(saved[inner.start : outer.stop].sum())
-        all_passes.append(Passes(held=held, **{k: level - below for k, level in levels.items()}))
-        below += held
-    return all_passes

@@ -71,6 +71,14 @@ class _Counts(NamedTuple):
     whole: Numbers
     stored: Numbers
     written: Numbers
+    copied: Numbers
+    """In the gathered weights, once each tensor has its own allocation."""
+    is_rounded: bool = False
+    """Only a graph lists its tensors."""
+
+    def buffer(self, size_bytes: Numbers) -> Numbers:
+        """One allocation for all of them, rounded where they are."""
+        return allocated(size_bytes) if self.is_rounded else size_bytes
 
 
 _Sizes: TypeAlias = dict[str, Numbers]
@@ -216,7 +224,8 @@ class StatePricer:
         return (moved_bytes > 0) * self._costs.memory_bound(moved_bytes)
 
     def _of_group(self, group: ParameterGroup, axes: Mapping[str, Any]) -> Footprint:
-        widths, counts = widths_of(self._job, group), self._values(group, axes)
+        widths = widths_of(self._job, group)
+        counts = self._values(group, axes, widths)
         weights = weight_widths(self._job, group, widths, self.sharing.zero_stage)
         sizes = self._weights(group, widths, weights, counts)
         if widths.gradient:
@@ -240,7 +249,7 @@ class StatePricer:
     def _weights(
         self, group: ParameterGroup, wide: Widths, widths: WeightWidths, counts: _Counts
     ) -> _Sizes:
-        whole, stored, _ = counts
+        whole, stored = counts.whole, counts.stored
         stays, spread = self.stays_whole, self._spread
         shard = stored * widths.shard * (not self._fetches)
         resident = wide.sent if self._job.recipe.forward_only else widths.read
@@ -254,8 +263,8 @@ class StatePricer:
         unpacked = self._transient & copied & (spread | (not self._fetches))
         return {
             "weights": np.where(stays, whole * resident + self.casts * shard, shard),
-            "gather_buffer": sent * (spread & ~stays),
-            "copy": whole * widths.read * copied,
+            "gather_buffer": counts.buffer(sent) * (spread & ~stays),
+            "copy": counts.copied * widths.read * copied,
             "gathered": sent if wide.gradient or not group.storage else sent * ~stays,
             # Unsharded weights are cast from the master ones.
             "unpacking": unpacked * (sent + np.where(spread, sent, whole * widths.shard))
@@ -264,7 +273,7 @@ class StatePricer:
 
     def _gradients(self, widths: Widths, counts: _Counts) -> _Sizes:
         behaviour, recipe, sharing = self._job.framework.behaviour, self._job.recipe, self.sharing
-        whole, stored, written = counts
+        whole, stored, written = counts.whole, counts.stored, counts.written
         transient, plain, scattered = self._transient, self._plain, self._stage >= 2
         packed, summed = transient | scattered, whole * widths.gradient
         stay = ~self.flushes_gradients & (not recipe.optimizer_in_backward)
@@ -272,13 +281,13 @@ class StatePricer:
         kept = np.where(transient, widths.gradient * stored, gradient)
         lazy = behaviour.lazy_gradients and not recipe.keep_gradients
         lazy = lazy & ~np.asanyarray(sharing.accumulates) & stay
-        reduced = gradient * (transient | lazy)
+        reduced = counts.buffer(gradient) * (transient | lazy)
         whole_gradient = written * self.value_bytes * packed
         sizes = {
             "gradients": kept * (~lazy & stay)
             + whole * behaviour.extra_gradient_bytes * ~scattered,
             "whole_gradient": whole_gradient,
-            "reduce_buffer": summed * (packed & ~plain),
+            "reduce_buffer": counts.buffer(summed) * (packed & ~plain),
             "reduced": reduced,
             # An all-reduce's output is held until backward ends.
             "merged": reduced * (~lazy & (scattered | sharing.accumulates | ~stay | plain)),
@@ -288,6 +297,8 @@ class StatePricer:
             "packing": transient * (whole_gradient + summed * np.where(self._spread, 1, 3)),
             "updating": gradient,
         }
+        if self.casts:
+            sizes |= self._after_reduction(widths, counts, sizes, lazy, stay)
         if behaviour.plain_replicas:
             # Autograd adds each gradient to the last, in place. DDP's buckets hold a second copy.
             sizes["gradients"] = sizes["gradients"] + summed * (plain & (sharing.ranks > 1))
@@ -300,10 +311,35 @@ class StatePricer:
             # They add up in the type that is reduced, which accelerate sets to 16 bits.
             is_narrow = behaviour.runs_peft and recipe.method == "full"
             held = whole * self.value_bytes if is_narrow else summed
+            if counts.is_rounded:
+                held = held * np.maximum(written / whole, 1)
             # Each shard is made only as its whole gradient is freed.
             shards = sizes["gradients"] * (not recipe.keep_gradients)
             sizes["gradients"] = sizes["gradients"] + np.maximum(held - shards, 0) * self._defers
         return sizes
+
+    def _after_reduction(
+        self, widths: Widths, counts: _Counts, sizes: _Sizes, lazy: Numbers, stay: Numbers
+    ) -> _Sizes:
+        """FSDP2 casts a reduction's output to the shards' type, and adds it to a kept gradient. If
+        that leaves an all-reduce's output over, it is held until backward ends."""
+        recipe, sharing, output = self._job.recipe, self.sharing, sizes["reduced"]
+        packs = self._transient & ~self._plain & stay
+        all_reduces = packs & ((sharing.shards < sharing.ranks) | ~self._spread)
+        # Until the all-reduce, micro-batches add up apart from a kept gradient.
+        partial = output * (all_reduces & sharing.accumulates & recipe.keep_gradients)
+        changed = {"gradients": sizes["gradients"] + partial}
+        if widths.shard == widths.gradient or not self._job.framework.behaviour.casts_gradients:
+            held = all_reduces & recipe.keep_gradients & ~np.asanyarray(sharing.accumulates)
+            return changed | {"merged": sizes["merged"] * ~held}
+        cast = counts.buffer(output * widths.shard / widths.gradient)
+        wider = counts.stored * max(widths.shard - widths.gradient, 0)
+        return {
+            "gradients": changed["gradients"] + wider * (packs & ~lazy),
+            "reduced": output + cast * packs,
+            "merged": np.where(packs, cast * ~lazy + output * ~all_reduces, sizes["merged"]),
+            "update": np.where(packs, cast * lazy, sizes["update"]),
+        }
 
     def _update(self, widths: Widths, counts: _Counts, sizes: _Sizes) -> _Sizes:
         recipe, optimizer, stored = self._job.recipe, widths.optimizer, counts.stored
@@ -344,17 +380,20 @@ class StatePricer:
             (stage == 1) | (stage == 2)
         )
 
-    def _values(self, group: ParameterGroup, axes: Mapping[str, Any]) -> _Counts:
+    def _values(self, group: ParameterGroup, axes: Mapping[str, Any], widths: Widths) -> _Counts:
         """FSDP2 pads each tensor's rows to one count on every rank, and the allocator rounds."""
         shards, width = self.sharing.shards, self.value_bytes
         if not group.shapes:
             count = group.size.at(axes)
-            return _Counts(count, count / shards, count)
+            return _Counts(count, count / shards, count, count)
         own = [-(-rows // shards) * (values // rows) for rows, values in group.shapes]
+        kept = min(widths.shard, FP32_BYTES)
         return _Counts(
             1.0 * shards * sum(own),
-            sum(allocated(FP32_BYTES * values) for values in own) / FP32_BYTES,
+            sum(allocated(kept * values) for values in own) / kept,
             sum(allocated(width * values) for _, values in group.shapes) / width,
+            sum(allocated(width * shards * values) for values in own) / width,
+            is_rounded=True,
         )
 
 

@@ -121,6 +121,7 @@ class Behaviour(Checked):
     scatters_zero1_gradients: bool
     pipeline_keeps_gathered: bool
     lazy_gradients: bool
+    casts_gradients: bool = True
     placeholder_gradients: bool
     weight_shard_bytes: NotNegative
     master_weight_bytes: NotNegative

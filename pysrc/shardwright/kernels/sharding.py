@@ -66,6 +66,10 @@ class Weights(NamedTuple):
     update: float
     """Above `state`, during the optimizer step."""
     update_s: float
+    cast: float = 0.0
+    """Shards in compute's type, while a gather is issued. With no gather, the largest tensor."""
+    last_gradient: float = 0.0
+    """The part of `gradient` that is still held when `reduced` is made."""
 
 
 TRANSFER_FIELDS = (
@@ -121,8 +125,6 @@ class Tables:
     flat_buffers: bool = False
     """The framework is not FSDP2: kept weights have a place of their own, and a backward pass does
     not wait for its reductions. The root may be regathered, but is not freed after forward."""
-    cast_parts: int = 0
-    """A gather first casts this rank's part, one of so many, into a buffer of its own. 0 if not."""
 
     @cached_property
     def problem(self) -> _core.ShardingProblem:
@@ -132,9 +134,7 @@ class Tables:
             as_floats("transfers", self.transfers),
             as_indices("freedom", self.freedom),
             self.resident_bytes,
-            as_indices(
-                "regime", [self.micro_batches, self.least_mode, self.flat_buffers, self.cast_parts]
-            ),
+            as_indices("regime", [self.micro_batches, self.least_mode, self.flat_buffers]),
         )
 
 

@@ -35,12 +35,16 @@ class FoldedGraph:
         return self.tree.spans(self._wrap)
 
     @cached_property
-    def groups(self) -> list[tuple[ParameterGroup, ...]]:
+    def owned(self) -> list[list[Parameter]]:
         """Each span's parameters. The root owns those of every layer outside a unit."""
         layers, spans = self.graph.layers, self.spans
         loose = [at for span in spans for at in span.outer if at < len(layers)]
         owned = [loose, *(span.inner for span in spans[1:])]
-        return [groups_of(p for at in own for p in layers[at].parameters) for own in owned]
+        return [[p for at in own for p in layers[at].parameters] for own in owned]
+
+    @cached_property
+    def groups(self) -> list[tuple[ParameterGroup, ...]]:
+        return list(map(groups_of, self.owned))
 
     @cached_property
     def can_join(self) -> list[bool]:
@@ -51,11 +55,19 @@ class FoldedGraph:
         needs_gradient = self.graph.needs_gradient
         return [at > 1 and needs_gradient[span.inner[-1]] for at, span in enumerate(self.spans)]
 
-    def liveness(self, batch: int, precision: Precision, *, recompute: bool) -> "Liveness":
+    @cached_property
+    def without_backward(self) -> set[str]:
+        """The units that no gradient reaches, such as a frozen embedding."""
+        needs_gradient = self.graph.needs_gradient
+        return {s.name for s in self.spans[1:] if not any(needs_gradient[at] for at in s.inner)}
+
+    def liveness(
+        self, batch: int, precision: Precision, *, recompute: bool, wrapped: bool = True
+    ) -> "Liveness":
         from shardwright.models.graph.liveness import Liveness
 
         spans = [s.inner for s in self.spans if recompute and self.tree.can_recompute(s.inner)]
-        return Liveness(self.tree, batch, precision, spans)
+        return Liveness(self.tree, batch, precision, spans, self.spans if wrapped else ())
 
     @property
     def layers(self) -> int:

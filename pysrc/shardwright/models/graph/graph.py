@@ -36,6 +36,10 @@ class LayerGraph(Displayed):
     measured_precision: Precision | None = None
     captured_in_fp32: bool = False
     """Then it lacks any fp32 copies that the module would make of 16-bit tensors."""
+    recasts_inputs: bool = False
+    """It asks its weights for their dtype. FSDP2's shards say fp32, so it may widen its inputs."""
+    fp32_arguments: tuple[Tensor, ...] = ()
+    """The 16-bit copies that FSDP2 would make of them, each named after the module that gets it."""
     notes: tuple[str, ...] = ()
     """What a result that rests on this graph should say."""
 
@@ -194,6 +198,8 @@ class _Saved(Checked):
     measured_on: str | None = None
     measured_precision: Precision | None = None
     captured_in_fp32: bool = False
+    recasts_inputs: bool = False
+    fp32_arguments: tuple[Tensor, ...] = ()
     notes: tuple[str, ...] = ()
     layers: tuple[Any, ...]
 

@@ -68,6 +68,8 @@ class Tensor(Checked):
     growth: Growth | None = None
     made_before: CountOrZero = 0
     """For a layer's extra or scratch: how many layers earlier it is allocated."""
+    held_for: CountOrZero = 0
+    """For an extra: for how many more layers the model's code refers to it."""
 
     def size_bytes(self, batch: int, float_bytes: int) -> int:
         values = round(self.values * self.growth.at(batch)) if self.growth else self.values
@@ -188,6 +190,8 @@ class Layer(Checked):
     """What else is kept for the backward pass: statistics, indices, masks."""
     scratch: tuple[Tensor, ...] = ()
     """What no layer gives and none keeps, such as an added mask. It is freed after this layer."""
+    backward_scratch: tuple[Tensor, ...] = ()
+    """What its backward pass allocates beside the gradients of its inputs and parameters."""
 
     times: tuple[Timing, ...] = ()
     placeholder: bool = False

@@ -1,21 +1,24 @@
 """When each tensor of a graph's training step is allocated and freed, as autograd does it."""
 
 import math
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 import numpy as np
 
 from shardwright.kernels.arrays import Floats
 from shardwright.models.graph import Kind, Layer, LayerGraph, Parameter, Precision, Tensor
-from shardwright.models.graph.modules import ModuleTree
+from shardwright.models.graph.modules import ModuleTree, Span
 from shardwright.models.parts.ops import FP32_BYTES
 from shardwright.models.storage import allocated
 
 _HANDS_GRADIENT_ON = (Kind.RESHAPE, Kind.ADD, Kind.CONCAT)
+_SAVES_STATE = (Kind.LINEAR, Kind.CONV, Kind.CONV_TRANSPOSE, Kind.EMBEDDING)
 _TEMPORARIES = {"pow": 2, "rsqrt": 2, "sqrt": 1, "erf": 2, "reciprocal": 2, "abs": 1}
-"""Beside the result, in those formulas of PyTorch's derivatives.yaml that take several kernels."""
+"""Beside the result, in those formulas of PyTorch's derivatives.yaml that take several kernels.
+They stand in where a graph has no `backward_scratch`."""
 
 
 class Step(NamedTuple):
@@ -31,11 +34,9 @@ class Block:
     size: int
     born: int
     dies: int
-    saver: int | None = None
-    """The last layer that keeps it from the forward pass for the backward pass."""
     tensor: Tensor | None = None
-    referred: int = 0
-    """The last layer in which the model's code refers to it, if past its last reader."""
+    savers: list[int] = field(default_factory=list)
+    """The layers that keep it from the forward pass for the backward pass."""
 
     def keep_until(self, step: int) -> None:
         self.dies = max(self.dies, step)
@@ -51,21 +52,34 @@ class Levels(NamedTuple):
 class Liveness:
     """The steps of one iteration, and the activations and their gradients.
 
-    Each range of layers in `recomputed` is one non-reentrant checkpoint.
+    Each range of layers in `recomputed` is one non-reentrant checkpoint. With the `units` that
+    `apply_sharding` wraps, it also has the copies that are made then.
     """
 
     def __init__(
-        self, tree: ModuleTree, batch: int, precision: Precision, recomputed: Iterable[range] = ()
+        self,
+        tree: ModuleTree,
+        batch: int,
+        precision: Precision,
+        recomputed: Iterable[range] = (),
+        units: Sequence[Span] = (),
     ) -> None:
         self.graph, self._batch, self._precision = tree.graph, batch, precision
         self.value_bytes = value_bytes_of(precision)
-        self._checkpoints = {span[-1]: span for span in recomputed}
+        self._checkpoints = {_last_saver(self.graph, span): span for span in recomputed}
+        """By the layer whose backward pass sets each off."""
         self.steps = list(self._order())
         self.step_of = {step: index for index, step in enumerate(self.steps)}
         self.blocks: list[Block] = []
-        self._calls = tree.calls
+        self.entry_bytes = 0
+        """Allocated before the first layer."""
+        self._calls, self._units, self._wrapped = tree.calls, units, bool(units)
+        self._early: dict[int, list[tuple[Tensor, int]]] = defaultdict(list)
+        """Extras and scratch by the layer that they count from, with the layer that has each."""
 
         outputs = self._run_forward()
+        self.forward_blocks = list(self.blocks)
+        """They are the same, in the same order, whatever is recomputed."""
         for span in self._checkpoints.values():
             self._run_again(span, outputs)
         self._run_backward(self._run_loss(outputs))
@@ -96,10 +110,6 @@ class Liveness:
                 writes.setdefault(name, []).append(self.backward_step(position))
             yield from ((p, writes[p.name]) for p in layer.parameters if p.trainable)
 
-    @property
-    def recomputes(self) -> bool:
-        return bool(self._checkpoints)
-
     def output_bytes(self, layer: int) -> int:
         output = self.graph.layers[layer].output
         return int(allocated(output.size_bytes(self._batch, self.value_bytes)))
@@ -126,15 +136,20 @@ class Liveness:
 
     def _allocate_early(self, tensor: Tensor, position: int, step: int) -> Block:
         """A checkpoint keeps what was made before it, such as a mask, and never remakes it."""
-        made = max(position - tensor.made_before, 0)
-        later = (span.start for span in self._checkpoints.values() if made <= span.start < position)
-        checkpoint = min(later, default=None) if tensor.made_before else None
-        if checkpoint is not None and self.steps[step].phase == "recompute":
+        if not tensor.made_before:
+            return self._allocate(tensor, step)
+        made = position - tensor.made_before
+        keepers = [run.start for run in self._checkpoints.values() if made <= run.start <= position]
+        is_first_pass = self.steps[step].phase == "forward"
+        if keepers and not is_first_pass:
             return Block(0, step, step)
         block = self._allocate(tensor, step)
-        block.born -= position - made
-        if checkpoint is not None:
-            self._save([block], checkpoint)
+        block.born -= position - max(made, 0)
+        for start in keepers:
+            self._save([block], start)
+        if is_first_pass:
+            self._early[made].append((tensor, position))
+            self.entry_bytes += block.size * (made < 0)
         return block
 
     def _run_layer(self, position: int, step: int, outputs: dict[int, Block]) -> list[Block]:
@@ -148,30 +163,50 @@ class Liveness:
         else:
             outputs[position] = read[0] if read else Block(0, step, step)
         extras = [self._allocate_early(tensor, position, step) for tensor in layer.saved_extras]
+        if self.steps[step].phase == "forward":
+            for tensor, block in zip(layer.saved_extras, extras, strict=True):
+                block.keep_until(min(position + tensor.held_for, len(self.graph) - 1))
         for tensor in layer.scratch:
             self._allocate_early(tensor, position, step)
+        extras += [self._allocate(tensor, step) for tensor in self._widened_weights(layer)]
         if not self.graph.needs_gradient[position]:
             return []
         inputs = [read[slot] for slot in layer.saved_inputs if slot < len(read)]
         return inputs + extras + [outputs[position]] * layer.saves_output
 
+    def _widened_weights(self, layer: Layer) -> list[Tensor]:
+        """A batch norm's, which are cast back to match its running statistics."""
+        if not (self._wrapped and self._precision == "mixed" and layer.kind == Kind.BATCH_NORM):
+            return []
+        sizes = (parameter.values for parameter in layer.parameters)
+        return [Tensor(values=n, value_bytes=FP32_BYTES, per_sample=False) for n in sizes]
+
+    def _cast_inputs(self) -> None:
+        """The first layer saves the model's, and each unit its own."""
+        for tensor in (own for own in self.graph.inputs if own.value_bytes is None):
+            self._save([self._allocate(tensor, 0)], 0)
+            if self._wrapped and self.graph.recasts_inputs:
+                for copy in (tensor, tensor.replace(value_bytes=FP32_BYTES)):
+                    self._allocate(copy, 0).keep_until(len(self.graph))
+        starts = {unit.name: unit.inner.start for unit in self._units}
+        for tensor in (own for own in self.graph.fp32_arguments if own.name in starts):
+            start = starts[tensor.name]  # FSDP2 casts them before it gathers.
+            self._save([self._allocate(tensor, max(start - 1, 0))], start)
+        self.entry_bytes = sum(block.size for block in self.blocks if block.born == 0)
+
     def _save(self, blocks: Iterable[Block], position: int) -> None:
         for block in blocks:
             block.keep_until(self.backward_step(position))
-            block.saver = position
+            block.savers.append(position)
 
     def _run_forward(self) -> dict[int, Block]:
         if self._precision == "mixed":
-            for tensor in self.graph.inputs:
-                if tensor.value_bytes is None:
-                    self._save([self._allocate(tensor, 0)], 0)
+            self._cast_inputs()
         start_of = {at: span.start for span in self._checkpoints.values() for at in span}
         outputs: dict[int, Block] = {}
         for position, layer in enumerate(self.graph.layers):
             saved = self._run_layer(position, position, outputs)
-            if layer.held_for:
-                outputs[position].referred = min(position + layer.held_for, len(self.graph) - 1)
-                outputs[position].keep_until(outputs[position].referred)
+            outputs[position].keep_until(min(position + layer.held_for, len(self.graph) - 1))
             if (start := start_of.get(position)) is None:
                 self._save(saved, position)
             else:
@@ -190,9 +225,15 @@ class Liveness:
             step = self.step_of[Step("recompute", position)]
             for block in self._run_layer(position, step, outputs):
                 block.keep_until(self.backward_step(position))
-            outputs[position].keep_until(
-                step + min(layers[position].held_for, again[-1] - position)
-            )
+            end = step + again[-1] - position
+            outputs[position].keep_until(min(step + layers[position].held_for, end))
+            for tensor, owner in self._early[position] if position < span[-1] else ():
+                if owner >= again.stop:
+                    self._allocate(tensor, step).keep_until(end)
+            # Running statistics are copied first, and put back afterwards.
+            if self._wrapped and layers[position].kind == Kind.BATCH_NORM:
+                for tensor in layers[position].buffers:
+                    self._allocate(tensor, end).born -= len(again) - 1
         if again.stop in span:
             for source in layers[again.stop].inputs:
                 outputs[source].keep_until(self.backward_step(again.stop))
@@ -221,17 +262,26 @@ class Liveness:
             if layer.kind == Kind.LOSS:  # the gradient of its log-probabilities
                 for tensor in layer.saved_extras:
                     self._allocate(tensor, step)
-            for _ in range(_backward_temporaries(layer)):
-                self._allocate(layer.output, step)
+            scratch = layer.backward_scratch or [layer.output] * _backward_temporaries(layer)
+            spent = [self._allocate(own, step) for own in (*scratch, *self._widened_weights(layer))]
             for source in layer.inputs:
                 if not self.graph.needs_gradient[source]:
                     continue
-                if _is_view_of_gradient(layer, layers[source]):
+                is_view = _is_view_of_gradient(layer, layers[source])
+                if source in gradients and self._wrapped:
+                    self._sum_out_of_place(source, step, [] if is_view else [incoming, *spent])
+                if is_view:
                     gradients.setdefault(source, incoming)
                     continue
-                if source in gradients:  # the two are summed in place
+                if source in gradients:  # the two are summed
                     gradients[source].keep_until(step)
                 gradients[source] = self._allocate(layers[source].output, step)
+
+    def _sum_out_of_place(self, source: int, step: int, spent: Iterable[Block]) -> None:
+        """Autograd does if the first gradient is shared, and always under a memory tracker. By
+        then, it has freed what the step has `spent`."""
+        size = self.output_bytes(source) - sum(block.size for block in spent)
+        self.blocks.append(Block(max(size, 0), step, step))
 
 
 def fp32_bytes(tensors: Iterable[Tensor], batch: int) -> int:
@@ -251,13 +301,18 @@ def trained_outputs(graph: LayerGraph) -> list[int]:
 
 def rerun_layers(graph: LayerGraph, span: range) -> range:
     """A checkpoint stops as soon as it has every saved tensor again."""
+    layer = graph.layers[last := _last_saver(graph, span)]
+    return range(span.start, last + bool(layer.saves_output or layer.saved_extras))
+
+
+def _last_saver(graph: LayerGraph, span: range) -> int:
+    """Or the first layer, if none saves. A weight or a buffer that is saved counts too."""
     for position in reversed(span):
         layer = graph.layers[position]
-        if layer.saves_output or layer.saved_extras:
-            return range(span.start, position + 1)
-        if layer.saved_inputs:
-            return range(span.start, position)
-    return range(span.start, span.start)
+        saves_state = layer.kind in _SAVES_STATE and graph.needs_gradient[position]
+        if layer.saves_output or layer.saved_extras or layer.saved_inputs or saves_state:
+            return position
+    return span.start
 
 
 def _backward_temporaries(layer: Layer) -> int:
@@ -274,5 +329,8 @@ def _is_view_of_gradient(layer: Layer, source: Layer) -> bool:
         source.output_value_bytes,
         source.per_sample,
     )
-    fits = layer.kind == Kind.CONCAT or layer.output_values == source.output_values
+    fits = layer.output_values == source.output_values
+    if layer.kind == Kind.CONCAT:  # A slice's gradient is copied into one of the whole.
+        read = sum(map(math.prod, layer.input_shapes))
+        fits = read <= layer.output_values and not layer.backward_scratch
     return layer.kind in _HANDS_GRADIENT_ON and alike and fits

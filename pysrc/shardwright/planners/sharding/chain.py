@@ -18,6 +18,7 @@ from shardwright.models.graph.folding import FoldedGraph
 from shardwright.models.graph.modules import ROOT
 from shardwright.models.model import Model
 from shardwright.models.parts import ParameterGroup
+from shardwright.models.storage import ALLOCATION_BYTES
 from shardwright.models.tuned import UNSPLIT, TunedUnit
 from shardwright.planners.sharding.job import DataParallelJob
 from shardwright.planners.sharding.variants import Variant
@@ -187,7 +188,14 @@ def _graph_chain(bare: Chain, model: FoldedGraph) -> Chain:
     ]
     buffers, inputs = priced.resident_bytes
     resident: dict[Category, float] = {"weights": buffers, "inputs": inputs}
+    resident["optimizer"] = _scalars(bare, model) * ALLOCATION_BYTES
     return replace(bare, units=tuple(units), resident=resident, notes=priced.notes)
+
+
+def _scalars(bare: Chain, model: FoldedGraph) -> int:
+    """The loss, its gradient and Adam's step counts, which a fused step keeps on the GPU."""
+    tensors = sum(len(g.shapes) for groups in model.groups for g in groups if g.trainable)
+    return 2 + tensors * bare.account.job.recipe.optimizer.startswith("adam")
 
 
 def _parts_chain(bare: Chain, model: Model, costs: Sequence[UnitCost], mode: Mode) -> Chain:

@@ -152,9 +152,15 @@ class ShardingJob(DataParallelJob):
         room = f"{room_gib:.1f} GiB that the GPU has room for, after allocator slack and overhead"
         if cap_gib is None:
             return (*super().notes, f"No cap was given: it is the {room}.")
+        notes = list(super().notes)
         if cap_gib > room_gib:
-            return (*super().notes, f"The cap is above the {room}.")
-        return super().notes
+            notes.append(f"The cap is above the {room}.")
+        if not isinstance(self.model, LayerGraph):
+            notes.append(
+                "Memory is counted from the model's sizes, and its own code may keep a tenth more. "
+                "To hold the cap closely, plan for the module: from_torch(module, inputs)."
+            )
+        return tuple(notes)
 
 
 def largest_divisor(number: int, most: int) -> int:

@@ -4,12 +4,13 @@ csrc/sharding/pricer.cpp walks through the same step. Memory changes hang on the
 since PyTorch's allocator counts a block from the moment that the host asks for it.
 """
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
+from shardwright.kernels.arrays import Floats
 from shardwright.kernels.sharding import (
     CUT_PARTS,
     MOST_PASSES_WALKED,
@@ -128,6 +129,15 @@ def _split_time(timeline: Timeline) -> dict[str, float]:
     return dict(parts)
 
 
+def _together(sizes: Floats) -> Weights:
+    """A message's, from a row for each of its units."""
+    total, units = Weights(*sizes.sum(axis=0).tolist()), list(map(Weights._make, sizes.tolist()))
+    return total._replace(
+        cast=total.cast if total.gather_buffer else max(unit.cast for unit in units),
+        last_gradient=next((unit.last_gradient for unit in reversed(units) if unit.gradient), 0.0),
+    )
+
+
 class _Lowering:
     def __init__(self, chain: Chain, tables: Tables, choices: Choices) -> None:
         self.tasks: list[Task] = []
@@ -135,6 +145,7 @@ class _Lowering:
         self._micro_batch = 1
         self._last: dict[str, Task] = {}
         self._held: dict[Category, float] = defaultdict(float)
+        self._buffers: deque[float] = deque()  # of the reductions in flight, oldest first
         self._phase: Literal["forward", "backward", "update"] = "forward"
 
         own = np.arange(len(choices.units)), [choice.mode for choice in choices.units]
@@ -190,7 +201,7 @@ class _Lowering:
             name=" to ".join(names),
             units=units,
             choice=choice,
-            sizes=Weights(*self._sizes[first : last + 1].sum(axis=0).tolist()),
+            sizes=_together(self._sizes[first : last + 1]),
             seconds=dict(zip(TRANSFER_FIELDS, times.tolist(), strict=True)),
             reshards=regathers and not (first == 0 and tables.flat_buffers),
             stays=not regathers and bool(self._choices.stays_gathered or tables.flat_buffers),
@@ -285,22 +296,27 @@ class _Lowering:
         """Copies the gradients into a buffer, once the oldest one is free."""
         if self._is_last or not message.stays:
             self._change("weight_copies", -message.sizes.copy)
-        self._change("communication", -oldest.sizes.reduce_buffer if oldest else 0)
+        # A message with no gradient takes no buffer, so it pushes no older one out.
+        if len(self._buffers) == self._choices.reduce_buffers:
+            self._change("communication", -self._buffers.popleft())
+        if message.sizes.reduce_buffer:
+            self._buffers.append(message.sizes.reduce_buffer)
         # An all-reduce works on a copy, so its buffer is free without a wait.
         packs = message.sizes.reduce_buffer > 0 or not self._tables.flat_buffers
         waits = oldest.sent if packs and oldest and oldest.sharded else []
         self._run(f"pack {message.name}", "copy", message.seconds["pack"], waits)
         self._change("communication", message.sizes.reduce_buffer)
-        self._change("gradients", -message.sizes.gradient)
+        self._change("gradients", message.sizes.last_gradient - message.sizes.gradient)
         self._run(f"issue reduction {message.name}", "issue")
         self._change("gradients", message.sizes.reduced)
+        self._change("gradients", -message.sizes.last_gradient)
         self._change(
             "gradients", -message.sizes.merged if self._is_last else -message.sizes.reduced
         )
 
     def _free_buffers(self) -> None:
-        at_rest = self._at_rest.get("communication", 0)
-        self._change("communication", at_rest - self._held["communication"])
+        self._change("communication", -sum(self._buffers))
+        self._buffers.clear()
 
     def _update(self, kept_gradients: float) -> None:
         self._phase = "update"
@@ -319,8 +335,7 @@ class _Lowering:
     def _gather(self, message: _Message, gate: Task) -> None:
         name = f"all-gather {message.name} for {self._phase}"
         self._run(f"issue {name}", "issue")
-        parts = self._tables.cast_parts
-        cast = message.sizes.gather_buffer // parts if parts else 0
+        cast = message.sizes.cast if message.sizes.gather_buffer else 0
         self._change("communication", message.sizes.gather_buffer + cast)
         self._change("communication", -cast)
         fetch = f"fetch {message.name} for {self._phase}"
@@ -330,7 +345,9 @@ class _Lowering:
     def _unpack(self, message: _Message) -> Task:
         name = f"unpack {message.name} for {self._phase}"
         task = self._run(name, "copy", message.seconds["unpack"], message.sent)
-        self._change("weight_copies", message.sizes.copy)
+        cast = 0 if message.sizes.gather_buffer else message.sizes.cast
+        self._change("weight_copies", message.sizes.copy + cast)
+        self._change("weight_copies", -cast)
         return task
 
     def _reduce(self, message: _Message, parts: int, name: str) -> None:

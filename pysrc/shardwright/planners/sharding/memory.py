@@ -7,6 +7,7 @@ from typing import Annotated, Any, Unpack
 
 from pydantic import Field
 
+from shardwright.costs.graph_levels import unit_blocks
 from shardwright.costs.graph_units import loss_notes
 from shardwright.errors import InputError
 from shardwright.files.checked import Checked, Count
@@ -254,8 +255,8 @@ def memory_timeline(
             notes.append(f"No sequence length was given, so it is {DEFAULT_SEQ_LEN:,}.")
         samples = planned_samples(chain, tables, choices, None)
     elif step.gpus > 1 or chain.state.stays_whole[Mode.REPLICATE] or _changes_state(job):
-        liveness = folded.liveness(samples_in_pass, job.graph_precision, recompute=step.recompute)
-        samples = planned_samples(chain, tables, choices, (liveness, folded.spans))
+        blocks = unit_blocks(folded, samples_in_pass, job.graph_precision)[step.recompute]
+        samples = planned_samples(chain, tables, choices, blocks)
     else:
         as_stored = "precision" not in job.given
         if as_stored and folded.graph.stored_in_half:
@@ -263,7 +264,9 @@ def memory_timeline(
         elif job.graph_precision == "mixed":
             folded = FoldedGraph(under_autocast(folded.graph), job.values["wrap"])
             notes = [*job.notes, *loss_notes(folded.graph)]
-        liveness = folded.liveness(samples_in_pass, job.graph_precision, recompute=step.recompute)
+        liveness = folded.liveness(
+            samples_in_pass, job.graph_precision, recompute=step.recompute, wrapped=False
+        )
         samples = plain_samples(chain, liveness, as_stored=as_stored)
         if mode != "replicate":
             notes.append("One GPU has nothing to shard over; give the count with --gpus.")

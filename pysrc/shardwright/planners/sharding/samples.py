@@ -4,12 +4,11 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from shardwright.costs.graph_units import summing_blocks, unit_gradients
+from shardwright.costs.graph_levels import UnitBlocks, summing_blocks
 from shardwright.kernels.sharding import Choices, Mode, Tables
 from shardwright.models.graph import Parameter
 from shardwright.models.graph.autocast import runs_in_half
 from shardwright.models.graph.liveness import Block, Levels, Liveness
-from shardwright.models.graph.modules import Span
 from shardwright.models.parts.ops import FP32_BYTES
 from shardwright.models.storage import allocated
 from shardwright.planners.sharding.chain import CATEGORIES, Category, Chain
@@ -55,8 +54,8 @@ def plain_samples(chain: Chain, liveness: Liveness, *, as_stored: bool = False) 
         return sum(widths[p.name] * p.values for p in some) / max(in_fp32, 1)
 
     dense = share([p for p in trained if not p.sparse_rows], trained)
-    state: dict[Category, float] = defaultdict(float, chain.resident)
-    state["weights"] += sizes["weights"] * share(weights, weights)
+    state: dict[Category, float] = defaultdict(float, {"inputs": chain.resident["inputs"]})
+    state["weights"] = chain.resident["weights"] + sizes["weights"] * share(weights, weights)
     state["optimizer"] = sizes["optimizer_state"] * share(trained, trained)
     state["gradients"] = sizes["gradients"] * dense
     keeps_gradients = sizes["gradients"] > 0
@@ -74,7 +73,7 @@ def plain_samples(chain: Chain, liveness: Liveness, *, as_stored: bool = False) 
 
 
 def planned_samples(
-    chain: Chain, tables: Tables, choices: Choices, opened: tuple[Liveness, Sequence[Span]] | None
+    chain: Chain, tables: Tables, choices: Choices, opened: UnitBlocks | None
 ) -> list[Sample]:
     """The planner's own step. For a graph, each unit's work is `opened` up into its layers.
 
@@ -82,9 +81,9 @@ def planned_samples(
     """
     changing: dict[Category, Levels] = {}
     if opened:
-        liveness, spans = opened
-        changing["activations"] = liveness.levels(liveness.blocks)
-        changing["gradients"] = liveness.levels(unit_gradients(liveness, spans))
+        liveness, spans = opened.liveness, opened.spans
+        changing["activations"] = liveness.levels(opened.activations)
+        changing["gradients"] = liveness.levels(opened.gradients)
     samples: list[Sample] = []
     held: dict[Category, float] = dict.fromkeys(CATEGORIES, 0)
     for task in lower(chain, replace(tables, micro_batches=1), choices):

@@ -1,6 +1,6 @@
 """Prices a chain's units and messages for the search, as the pipeline core prices its own."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -8,6 +8,7 @@ import numpy as np
 
 from shardwright.costs.buckets import LONGEST_MESSAGE
 from shardwright.costs.offload import Offloaded, offloaded_state
+from shardwright.costs.ops import Numbers
 from shardwright.costs.state import Footprint
 from shardwright.hardware.host import Host
 from shardwright.kernels.arrays import Counts, Floats
@@ -20,7 +21,9 @@ from shardwright.kernels.sharding import (
     Tables,
     Weights,
 )
-from shardwright.models.graph import LayerGraph
+from shardwright.models.graph import Parameter
+from shardwright.models.graph.folding import FoldedGraph
+from shardwright.models.storage import allocated
 from shardwright.models.tuned import UNSPLIT
 from shardwright.planners.sharding.chain import Chain, Unit
 
@@ -76,15 +79,34 @@ def build_tables(
         micro_batches=chain.micro_batches,
         least_mode=chain.least_mode,
         flat_buffers=not chain.state.casts,
-        cast_parts=chain.variant.shard_group * _casts_to_gather(chain),
     )
 
 
-def _casts_to_gather(chain: Chain) -> bool:
-    """A named model is priced as the pipeline core prices it, which leaves this buffer out."""
-    job = chain.account.job
-    narrows = job.recipe.weight_precision == "fp32" != job.recipe.precision
-    return narrows and chain.state.casts and isinstance(job.model, LayerGraph)
+def _temporaries(chain: Chain, sizes: Footprint) -> dict[str, Numbers]:
+    """`Weights.cast` and `last_gradient`. A named model is priced as the pipeline core prices it,
+    which leaves them out."""
+    job, shards, nothing = chain.account.job, chain.state.sharing.shards, np.zeros_like(sizes.copy)
+    if not (chain.state.casts and isinstance(job.chain, FoldedGraph)):
+        return {"cast": nothing, "last_gradient": nothing}
+
+    def largest(by_unit: Iterable[Sequence[Parameter]]) -> Numbers:
+        values = np.array([[max((p.values for p in own), default=0)] for own in by_unit], float)
+        return allocated(chain.state.value_bytes * values)
+
+    one_by_one = np.minimum(largest(job.chain.owned), sizes.copy)
+    cast = np.where(shards > 1, allocated(sizes.gather_buffer / shards), one_by_one)
+    return {
+        "cast": cast * (job.recipe.weight_precision == "fp32" != job.recipe.precision),
+        "last_gradient": largest(map(_may_be_last, job.chain.owned)) * (sizes.reduce_buffer > 0),
+    }
+
+
+def _may_be_last(parameters: Sequence[Parameter]) -> list[Parameter]:
+    """FSDP2's loop over a message's gradients leaves a reference to the last. A graph does not say
+    in which order its modules were registered, but a bias comes after its weight."""
+    trained = {p.name: p for p in parameters if p.trainable}
+    followed = {name.removesuffix("bias") + "weight" for name in trained if name.endswith("bias")}
+    return [p for name, p in trained.items() if name not in followed]
 
 
 def compute_seconds(tables: Tables) -> float:
@@ -121,6 +143,7 @@ def state_tables(chain: Chain) -> StateTables:
         merged=sizes.merged,
         update=sizes.update,
         update_s=update_s,
+        **_temporaries(chain, sizes),
     )
     return StateTables(
         weights=np.stack(weights, axis=-1),

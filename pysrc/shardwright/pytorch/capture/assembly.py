@@ -3,7 +3,7 @@
 import math
 from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,7 +13,8 @@ from torch import nn
 
 from shardwright.errors import InputError
 from shardwright.models.graph import Kind, Layer, LayerGraph, Parameter, Shape, Tensor, traits
-from shardwright.models.storage import ALLOCATION_BYTES
+from shardwright.models.graph.liveness import fp32_bytes
+from shardwright.pytorch.capture.backward import backward_allocations
 from shardwright.pytorch.capture.batches import batch_powers, find_batch, worth_repeating
 from shardwright.pytorch.capture.known_values import storage_of, tensors_in
 from shardwright.pytorch.capture.op_traits import describe, main_operand, stands_alone
@@ -68,6 +69,17 @@ class _Draft:
         self.fields[key] = [*self.fields.get(key, ()), *more]
 
 
+def _fullest(lives: Sequence[tuple[range, Tensor]]) -> list[Tensor]:
+    """The tensors that are there together when they take the most. So that this holds at any batch,
+    those that grow with it and those that do not each have their own moment."""
+    fullest: list[Tensor] = []
+    for per_sample in (False, True):
+        alike = [(life, tensor) for life, tensor in lives if tensor.per_sample == per_sample]
+        moments = ([tensor for life, tensor in alike if own.start in life] for own, _ in alike)
+        fullest += max(moments, key=lambda own: fp32_bytes(own, 1), default=[])
+    return fullest
+
+
 class _Assembly:
     def __init__(self, recording: Recording, sizes: Sizes, half: bool) -> None:
         self._recording, self._sizes, self._half = recording, sizes, half
@@ -84,7 +96,9 @@ class _Assembly:
         self._turns: list[int] = []
         """For each layer, how many ops ran before it."""
         self._born: dict[int, int] = {}
-        """By storage: the first layer that runs while it is there."""
+        """By storage: the layer from which it counts."""
+        self._last_alive: dict[int, int] = {}
+        """By storage: the last layer that runs while the model's code refers to it."""
 
     def graph(self, name: str) -> LayerGraph:
         for op in self._layer_ops():
@@ -97,20 +111,41 @@ class _Assembly:
             self._turns.append(turn[draft.op] if draft.op else self._turns[-1])
         self._turns.reverse()
         for op in reversed(self._recording.ops):
-            self._born |= {storage_of(t): bisect_left(self._turns, turn[op]) for t in op.outputs}
+            self._born |= dict.fromkeys(map(storage_of, op.outputs), self._layer_at(op, turn[op]))
+        for key, ops in self._recording.released.items():
+            self._last_alive[key] = bisect_left(self._turns, ops) - 1
         self._place_saved_tensors()
         self._mark_losses()
         self._mark_lifetimes()
+        self._place_backward_scratch()
         notes = (*self._recording.notes, *self._place_idle_state())
         layers = tuple(
             Layer(id=index, name=label, **draft.fields)
             for index, (draft, label) in enumerate(zip(self._drafts, self._names(), strict=True))
         )
         inputs = tuple(self._sizes.tensor("input", tensor) for tensor in self._recording.inputs)
-        fp32 = self._sizes.compute_dtype == torch.float32
+        has_floats = any(tensor.is_floating_point() for tensor in self._recording.inputs)
         return LayerGraph(
-            name=name, layers=layers, inputs=inputs, captured_in_fp32=fp32, notes=notes
+            name=name,
+            layers=layers,
+            inputs=inputs,
+            captured_in_fp32=self._sizes.compute_dtype == torch.float32,
+            recasts_inputs=has_floats and self._recording.asked_weight_dtype,
+            fp32_arguments=tuple(
+                self._sizes.scaled_like(tensor, [tensor]).replace(name=module, value_bytes=None)
+                for module, tensor in self._recording.fp32_arguments
+            ),
+            notes=notes,
         )
+
+    def _layer_at(self, op: Op, turn: int) -> int:
+        """The next layer or, if `op` runs outside that one's module, the one before: FSDP2 may
+        gather weights in between. Before the first layer, that is -1."""
+        following = bisect_left(self._turns, turn)
+        if following == len(self._drafts):
+            return following - 1
+        is_inside = self._drafts[following].fields["module"] == op.module
+        return following if is_inside else following - 1
 
     def _layer_ops(self) -> Iterator[Op]:
         """Leaves out masks, positions and tables: they would tie every block to the first."""
@@ -171,12 +206,13 @@ class _Assembly:
         data = {key: tensor for key, tensor in data.items() if key not in writers}
         shapes = [self._drafts[index].fields["output_shape"] for index in writers.values()]
         draft = _Draft(op=op, node=op.node, reads=[*writers, *data], writes=target, fields=fields)
+        # Autocast computes losses in 32 bits. A pass in 16 bits shows what the module does itself.
+        is_widened = op.name == "log_softmax" and not self._half
         fields.update(
             module=op.module,
             inputs=list(writers.values()),
             input_shapes=shapes + [sizes.shape(tensor) for tensor in data.values()],
-            # Losses are computed in 32 bits at any precision.
-            output_value_bytes=4 if op.name == "log_softmax" else sizes.value_bytes(output),
+            output_value_bytes=4 if is_widened else sizes.value_bytes(output),
             per_sample=sizes.is_per_sample(output),
             growth=sizes.growth(output),
             in_place=in_place,
@@ -238,7 +274,8 @@ class _Assembly:
                 statistics = latest.fields["kind"] == Kind.BATCH_NORM
                 extra = self._sizes.extra(tensor, statistics=statistics)
                 age = max(position[latest] - self._born.get(key, position[latest]), 0)
-                latest.extend("saved_extras", extra.replace(made_before=age) if age else extra)
+                held_for = max(self._last_alive.get(key, 0) - position[latest], 0)
+                latest.extend("saved_extras", extra.replace(made_before=age, held_for=held_for))
 
     def _place_idle_state(self) -> tuple[str, ...]:
         """Buffers and unused weights take memory too. Each goes to a layer of its module."""
@@ -280,24 +317,44 @@ class _Assembly:
 
     def _mark_lifetimes(self) -> None:
         """Outputs that the code keeps past their last reader, and tensors that are no layer's."""
-        recording = self._recording
-        last_alive = {
-            key: bisect_left(self._turns, ops) - 1 for key, ops in recording.released.items()
-        }
+        recording, last_alive = self._recording, self._last_alive
         last_read = {key: at for at, draft in enumerate(self._drafts) for key in draft.reads}
         for at, draft in enumerate(self._drafts):
             last = last_alive.get(draft.writes, at)
             if last > max(at, last_read.get(draft.writes, at)) and not draft.fields["in_place"]:
                 draft.fields["held_for"] = last - at
 
-        counted = {*self._state, *self._data, *self._writer}
+        counted = {*self._state, *self._data, *(draft.writes for draft in self._drafts)}
         counted.update(storage_of(tensor) for _, tensor in recording.saved)
-        loose = {storage_of(tensor): tensor for op in recording.ops for tensor in op.outputs}
-        for key, tensor in loose.items():
-            age = last_alive.get(key, -1) - self._born[key]
-            if key not in counted and age >= 0 and tensor.nbytes > ALLOCATION_BYTES:
+        brief: dict[int, list[tuple[range, Tensor]]] = defaultdict(list)
+        for turn, op in enumerate(recording.ops):
+            for key, tensor in {storage_of(t): t for t in op.outputs}.items():
+                if key in counted or key not in last_alive or not tensor.numel():
+                    continue
+                counted.add(key)
                 scratch = self._sizes.tensor("scratch", self._sizes.whole(tensor))
-                self._drafts[last_alive[key]].extend("scratch", scratch.replace(made_before=age))
+                if (last := last_alive[key]) < bisect_left(self._turns, turn):
+                    brief[last].append((range(turn, recording.released[key]), scratch))
+                else:
+                    age = last - self._born[key]
+                    self._drafts[last].extend("scratch", scratch.replace(made_before=age))
+        # What lives only between two layers, as while a mask is built, may meet either's weights.
+        for last, lives in brief.items():
+            for draft in self._drafts[max(last, 0) : last + 2]:
+                draft.extend("scratch", *_fullest(lives))
+
+    def _place_backward_scratch(self) -> None:
+        """A layer's step already counts a gradient for each input and parameter."""
+        drafts = {draft.op: draft for draft in self._drafts if draft.op}
+        for op, tensors in backward_allocations(self._recording, list(drafts)).items():
+            wholes = {storage_of(operand): self._sizes.whole(operand) for operand in op.operands}
+            counted = (key for key in wholes if key in self._writer or key in self._weights)
+            gradients = Counter(wholes[key].nbytes for key in counted)
+            like = [*op.outputs, *op.operands, *wholes.values()]
+            for tensor in tensors:
+                gradients[tensor.nbytes] -= 1
+                if gradients[tensor.nbytes] < 0:
+                    drafts[op].extend("backward_scratch", self._sizes.scaled_like(tensor, like))
 
     def _mark_losses(self) -> None:
         """A single number that nothing reads is the model's loss, whichever op gave it."""

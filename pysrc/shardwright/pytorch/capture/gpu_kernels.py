@@ -67,13 +67,19 @@ _REPLACEMENTS: dict[Callable[..., Any], Callable[..., Any]] = {
     torch.Tensor.__array__: lambda tensor, dtype=None: tensor.detach().cpu().__array__(dtype),
 }
 
+_GET_DTYPE: Any = vars(torch._C.TensorBase)["dtype"].__get__
+
 
 class AsOnGpu(TorchFunctionMode):
     """Also keeps every tensor on the meta device, whichever device the model names."""
 
+    asked_weight_dtype = False
+
     def __torch_function__(
         self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
+        if function == _GET_DTYPE and isinstance(args[0], torch.nn.Parameter):
+            self.asked_weight_dtype = True
         if kwargs and kwargs.get("device") is not None:
             kwargs = kwargs | {"device": "meta"}
         if function is functional.multi_head_attention_forward:

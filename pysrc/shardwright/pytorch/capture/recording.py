@@ -11,11 +11,12 @@ from typing import Any
 import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from shardwright.errors import InputError
 from shardwright.models.graph import MAX_LAYERS
 from shardwright.pytorch.capture.chance import HIGH, LOW, Draws
+from shardwright.pytorch.capture.checkpoints import checkpoints_opened
 from shardwright.pytorch.capture.gpu_kernels import AsOnGpu
 from shardwright.pytorch.capture.known_values import (
     KnownValues,
@@ -54,6 +55,13 @@ class Recording:
     """By storage: how many ops had run when the model's code let go of it."""
     batches: list[int] = field(default_factory=list)
     """The batch that each attention kernel and recurrent layer saw."""
+    ends: list[Any] = field(default_factory=list)
+    """The autograd nodes of the model's results."""
+    fp32_arguments: list[tuple[str, torch.Tensor]] = field(default_factory=list)
+    """Of the modules that have 16-bit weights, each with its module's path."""
+    asked_weight_dtype: bool = False
+    checkpoints: list[Any] = field(default_factory=list)
+    """The functions that the model checkpoints by itself."""
     guessed_in: str | None = None
     """The first module that read values which depend on the weights."""
 
@@ -61,6 +69,11 @@ class Recording:
     def notes(self) -> Iterator[str]:
         if any(op.name == "scan" for op in self.ops):
             yield "Its scans are priced as fused kernels, not as the reference loops in Python."
+        if self.checkpoints:
+            yield (
+                "The module's own checkpointing is not priced, so time and memory will differ. "
+                "Switch it off, and let the plan choose what to recompute."
+            )
         if self.guessed_in is not None:
             yield (
                 f"{self.guessed_in or 'The top module'} reads values that the meta device does "
@@ -113,21 +126,26 @@ def run(
         )
         recording.inputs = tensors_in(examples)
         with (
-            _following_modules(recording, path),
+            _following_modules(recording, path, lifetimes),
             lifetimes.watching(),
             fused_scans(recording.model),
+            checkpoints_opened(recording.checkpoints),
             torch.inference_mode(False),
             torch.enable_grad(),
             known.draws.in_force(),
             torch.device("meta"),
             torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor),
-            AsOnGpu(),
+            AsOnGpu() as on_gpu,
             _Recorder(recording, known, lifetimes, path),
         ):
             if isinstance(examples, Mapping):
-                recording.model(**examples)
+                result = recording.model(**examples)
             else:
-                recording.model(*examples if isinstance(examples, tuple | list) else (examples,))
+                is_several = isinstance(examples, tuple | list)
+                result = recording.model(*examples if is_several else (examples,))
+        fields = [getattr(leaf, "__dict__", None) for leaf in tree_leaves(result)]  # a dataclass's
+        recording.ends = [own.grad_fn for own in tensors_in((result, fields)) if own.grad_fn]
+        recording.asked_weight_dtype = on_gpu.asked_weight_dtype
     except Exception as error:
         raise _failure(name, recording.model, path[-1], _cause(error)) from error
 
@@ -166,11 +184,16 @@ def _meta_copy(module: nn.Module, known: KnownValues, half: bool) -> nn.Module:
 
 
 @contextmanager
-def _following_modules(recording: Recording, path: list[str]) -> Iterator[None]:
+def _following_modules(
+    recording: Recording, path: list[str], lifetimes: Lifetimes
+) -> Iterator[None]:
     """Keeps the running module's path last in `path`. An error leaves the failed one there."""
 
-    def enter(name: str, part: nn.Module, args: Sequence[Any]) -> None:
+    def enter(name: str, part: nn.Module, args: Sequence[Any], kwargs: Any) -> None:
         path.append(name)
+        wide = [t for t in tensors_in((args, kwargs)) if t.dtype == torch.float32 and t.is_meta]
+        if wide and any(weight.element_size() == 2 for weight in part.parameters()):
+            recording.fp32_arguments += [(name, lifetimes.own(tensor)) for tensor in wide]
         if isinstance(part, nn.RNNBase) and args and getattr(args[0], "ndim", 0) == 3:
             recording.batches.append(args[0].shape[0 if part.batch_first else 1])
 
@@ -179,7 +202,10 @@ def _following_modules(recording: Recording, path: list[str]) -> Iterator[None]:
 
     with ExitStack() as hooks:
         for name, part in recording.model.named_modules():
-            hooks.enter_context(part.register_forward_pre_hook(partial(enter, name), prepend=True))
+            hook = partial(enter, name)
+            hooks.enter_context(
+                part.register_forward_pre_hook(hook, prepend=True, with_kwargs=True)
+            )
             hooks.enter_context(part.register_forward_hook(leave))
         yield
 

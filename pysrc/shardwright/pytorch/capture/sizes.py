@@ -1,7 +1,7 @@
 """Sizes for one sample, at any precision, from tensors of one batch at one precision."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 
@@ -25,6 +25,7 @@ class Sizes:
             map(storage_of, [*recording.model.parameters(), *recording.model.buffers()])
         )
         self._from_data = {key for key, t in self._whole.items() if batch.axis_in(t) is not None}
+        self._whole |= {storage_of(weight): weight for weight in recording.model.parameters()}
         for op in recording.ops:
             for output in op.outputs:
                 self._whole.setdefault(storage_of(output), output)
@@ -73,6 +74,18 @@ class Sizes:
         if statistics:
             return Tensor(name="statistics", values=whole.numel(), value_bytes=4, per_sample=False)
         return self.tensor("saved", whole)
+
+    def scaled_like(self, tensor: torch.Tensor, others: Sequence[torch.Tensor]) -> Tensor:
+        """One that no recorded op gave. It grows as the first of `others` of its size does."""
+        like = next((own for own in others if own.numel() == tensor.numel()), others[0])
+        is_expanded = (self._batch, 0) in zip(like.shape, like.stride(), strict=True)
+        per_sample = (is_expanded or self.is_per_sample(like)) and tensor.numel() % self._batch == 0
+        return Tensor(
+            values=tensor.numel() // (self._batch if per_sample else 1),
+            value_bytes=self.value_bytes(tensor),
+            per_sample=per_sample,
+            growth=self.growth(like),
+        )
 
     def _batch_axis(self, tensor: torch.Tensor) -> int | None:
         shape, key = tensor.shape, storage_of(tensor)

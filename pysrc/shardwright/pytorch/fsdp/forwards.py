@@ -54,31 +54,61 @@ def unwrap_scalars(
     unit.forward = with_plain_scalars
 
 
-def end_backward_in_turn(unit: nn.Module, device: torch.device) -> None:
-    """FSDP2 frees and reduces a unit when its inputs get their gradients. One whose inputs get
-    none, as an embedding's, would stay whole until backward ends. So each gets one that does."""
-    forward = unit.forward
-    call: Callable[..., Any] = unit._call_impl
+class Anchors:
+    """FSDP2 frees and reduces a message when its inputs get their gradients. One whose inputs get
+    none, as an embedding's, would stay whole until backward ends. So each gets one that does, which
+    is tied to the next output that has a gradient: a frozen unit's own may have none."""
 
-    def with_anchor(*args: Any, **kwargs: Any) -> Any:
-        if torch.is_grad_enabled():
-            kwargs[_ANCHOR] = torch.empty(0, device=device, requires_grad=True)
-        return call(*args, **kwargs)
+    def __init__(self, root: nn.Module, device: torch.device) -> None:
+        self._device = device
+        self._loose: list[torch.Tensor] = []
+        root.register_forward_pre_hook(lambda *_: self._loose.clear())
+        root.register_forward_hook(self._tie)
 
-    def anchored(*args: Any, **kwargs: Any) -> Any:
-        anchor = kwargs.pop(_ANCHOR, None)
-        output = forward(*args, **kwargs)
-        if anchor is None:
+    def add(self, units: Sequence[nn.Module]) -> None:
+        """For one message."""
+        forward = units[0].forward
+        call: Callable[..., Any] = units[0]._call_impl
+
+        def with_anchor(*args: Any, **kwargs: Any) -> Any:
+            if torch.is_grad_enabled():
+                kwargs[_ANCHOR] = torch.empty(0, device=self._device, requires_grad=True)
+            return call(*args, **kwargs)
+
+        def anchored(*args: Any, **kwargs: Any) -> Any:
+            anchor = kwargs.pop(_ANCHOR, None)
+            output = forward(*args, **kwargs)
+            self._loose += [] if anchor is None else [anchor]
             return output
-        leaves, spec = tree_flatten(output)
+
+        # It must come before FSDP2's hook, which tools such as FSDPMemTracker move to the front.
+        vars(units[0])["_call_impl"] = with_anchor
+        units[0].forward = anchored
+        for unit in units:
+            unit.register_forward_hook(self._tie, prepend=True)
+
+    def _tie(self, _: nn.Module, __: Any, output: Any) -> Any:
+        leaves, spec = tree_flatten(output if self._loose else None)
         if not (tracked := [leaf for leaf in leaves if _is_tracked(leaf)]):
             return output
-        tied = _Tied.apply(tracked[0], anchor)  # type: ignore[no-untyped-call]
+        tied = _Tied.apply(tracked[0], *self._loose)  # type: ignore[no-untyped-call]
+        self._loose.clear()
         return tree_unflatten([tied if leaf is tracked[0] else leaf for leaf in leaves], spec)
 
-    # It must come before FSDP2's hook, which tools such as FSDPMemTracker move to the front.
-    vars(unit)["_call_impl"] = with_anchor
-    unit.forward = anchored
+
+def give_own_inputs(module: nn.Module) -> None:
+    """`FSDPMemTracker` holds the gradients of a call's inputs until all have come. That of a shared
+    one, such as an encoder's output, comes long after the call's. A view's comes in turn."""
+    call: Callable[..., Any] = module._call_impl
+
+    def with_views(*args: Any, **kwargs: Any) -> Any:
+        tracked = {id(own): own for own in args if _is_tracked(own)}
+        if len(tracked) < 2:
+            return call(*args, **kwargs)
+        views = {key: own.view_as(own) for key, own in tracked.items()}
+        return call(*(views.get(id(own), own) for own in args), **kwargs)
+
+    vars(module)["_call_impl"] = with_views
 
 
 def renew_passed_inputs(unit: nn.Module) -> None:
@@ -91,7 +121,7 @@ def renew_passed_inputs(unit: nn.Module) -> None:
         leaves, spec = tree_flatten(output := forward(*args, **kwargs))
         if given.isdisjoint(map(id, leaves)):
             return output
-        fresh = [_Tied.apply(leaf, None) if id(leaf) in given else leaf for leaf in leaves]  # type: ignore[no-untyped-call]
+        fresh = [_Tied.apply(leaf) if id(leaf) in given else leaf for leaf in leaves]  # type: ignore[no-untyped-call]
         return tree_unflatten(fresh, spec)
 
     unit.forward = renewed
@@ -101,12 +131,12 @@ class _Tied(torch.autograd.Function):
     """Autograd takes the newest node first, so it reaches the anchor after the rest of the unit."""
 
     @staticmethod
-    def forward(_: Any, output: torch.Tensor, anchor: torch.Tensor | None) -> torch.Tensor:
+    def forward(_: Any, output: torch.Tensor, *anchors: torch.Tensor) -> torch.Tensor:
         return output.detach()
 
     @staticmethod
-    def backward(_: Any, *gradients: torch.Tensor) -> Any:
-        return gradients[0], None
+    def backward(context: Any, *gradients: torch.Tensor) -> Any:
+        return gradients[0], *[None] * len(context.needs_input_grad[1:])
 
 
 def _is_tracked(value: object) -> bool:

@@ -16,6 +16,7 @@ from torch.distributed.fsdp import (
 
 from shardwright.errors import InputError
 from shardwright.job.settings import Recipe
+from shardwright.models.graph.folding import FoldedGraph
 from shardwright.planners.sharding import Message, ShardingPlan
 from shardwright.pytorch.fsdp import forwards
 from shardwright.pytorch.fsdp.accumulation import Accumulation
@@ -46,6 +47,7 @@ def wrap(
     taken: set[tuple[nn.Module, str]] = set()
     meshes.replicate([place for place in _places(root) if getattr(*place).dim() == 0])
     scalars = {parameter for parameter in root.parameters() if parameter.dim() == 0}
+    anchors = forwards.Anchors(root, meshes.device)
     # The root takes the parameters that are left, so it comes last.
     for message in reversed(plan.messages):
         modules, managed = [units[name] for name in message.units], []
@@ -67,10 +69,13 @@ def wrap(
         if message.mode == "replicate":
             meshes.replicate(managed)
         if modules[0] is not root:
-            forwards.end_backward_in_turn(modules[0], meshes.device)
+            anchors.add(modules)
         if len(modules) > 1:
             forwards.renew_passed_inputs(modules[-1])
             _keep_together(modules)
+    for module in root.modules():
+        if module is not root and any(isinstance(part, FSDPModule) for part in module.modules()):
+            forwards.give_own_inputs(module)
     meshes.make_replicas_equal(root.parameters())
     groups = [units[message.units[0]] for message in plan.messages]
     _set_timing(groups, plan)
@@ -111,10 +116,13 @@ def _keep_together(modules: Sequence[Any]) -> None:
 def _set_timing(groups: Sequence[Any], plan: ShardingPlan) -> None:
     """`groups` has a wrapped module of each message."""
     messages: Sequence[Message] = plan.messages
+    chain = plan.job.chain
+    # Nothing would unpack such a message's gather, and its buffer would stay until backward ends.
+    idle = chain.without_backward if isinstance(chain, FoldedGraph) else set()
     for at, group in enumerate(groups):
         later = range(at + 1, len(groups))
         forward = [groups[m] for m in later if messages[m].forward_prefetch == m - at]
-        earlier = reversed(range(at))
+        earlier = [m for m in reversed(range(at)) if not idle.issuperset(messages[m].units)]
         backward = [groups[m] for m in earlier if messages[m].backward_prefetch == at - m]
         group.set_modules_to_forward_prefetch(forward)
         # An empty list would bring back FSDP2's own guess. Prefetching oneself does nothing.
