@@ -69,6 +69,12 @@ ARCHITECTURES = {
     "llama": Architecture("LlamaForCausalLM", _DECODER, _text),
     "gemma2": Architecture("Gemma2ForCausalLM", _DECODER, _text),
     "mixtral": Architecture("MixtralForCausalLM", _DECODER | {"num_local_experts": 4}, _text),
+    "olmo2": Architecture("Olmo2ForCausalLM", _DECODER, _text),
+    "bloom": Architecture(
+        "BloomForCausalLM",
+        {"vocab_size": VOCAB, "hidden_size": 128, "n_layer": 4, "n_head": 4},
+        _text,
+    ),
     "bert": Architecture("BertForMaskedLM", _TEXT, _text),
     "t5": Architecture(
         "T5ForConditionalGeneration",
@@ -76,6 +82,7 @@ ARCHITECTURES = {
         _text,
     ),
     "bart": Architecture("BartForConditionalGeneration", _TWO_STACKS, _text),
+    "marian": Architecture("MarianMTModel", _TWO_STACKS | {"decoder_vocab_size": VOCAB}, _text),
     "whisper": Architecture(
         "WhisperForConditionalGeneration", _TWO_STACKS | {"max_source_positions": 64}, _speech
     ),

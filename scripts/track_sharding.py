@@ -1,7 +1,8 @@
 """Runs searched sharding plans under `FSDPMemTracker`, and prints their peaks against their caps.
 
-Usage: python -m scripts.track_sharding [--quick] [ARCHITECTURE...]
-It runs on a CPU, as rank 0 of a group whose collectives move nothing. It fails if a cap is passed.
+Usage: python -m scripts.track_sharding [ARCHITECTURE...]
+It runs on a CPU, as rank 0 of a group whose collectives move nothing. It fails if a plan passes
+its predicted peak, since a cap may lie right there.
 """
 
 import sys
@@ -23,8 +24,7 @@ from shardwright import ShardingPlan
 RANKS, PRECISIONS, BATCH = (2, 8, 64), ("fp32", "bf16"), 4
 CAPS = (0.02, 0.3, 0.7)
 """Of the way from the leanest plan's peak to the fastest's."""
-GRID = [(gpus, precision, CAPS) for gpus, precision in product(RANKS, PRECISIONS)]
-QUICK_GRID = [(2, "bf16", CAPS[:1]), (8, "fp32", CAPS[1:2]), (64, "bf16", CAPS[2:])]
+OPTIMIZERS: dict[str, Any] = {"adam": torch.optim.Adam, "sgd": torch.optim.SGD}
 SLOW_LINKS: dict[str, Any] = {"gpus_per_node": 1, "network_gbps": 10}
 """Over these, plans share messages and prefetch."""
 
@@ -58,7 +58,8 @@ def tracked_peak(architecture: Architecture, plan: ShardingPlan) -> int:
     with fake_ranks(plan.gpus), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         shardwright.apply_sharding(model, plan)
-        optimizer = torch.optim.Adam(model.parameters(), foreach=True)
+        recipe = plan.job.recipe
+        optimizer = OPTIMIZERS[recipe.optimizer](model.parameters(), foreach=True)
         tracker: Any = FSDPMemTracker(model, optimizer)
 
         def step() -> None:
@@ -66,7 +67,7 @@ def tracked_peak(architecture: Architecture, plan: ShardingPlan) -> int:
                 model(**own).loss.backward()
                 tracker.reset_mod_stats()
             optimizer.step()
-            optimizer.zero_grad()
+            optimizer.zero_grad(set_to_none=not recipe.keep_gradients)
 
         step()
         tracker.track_inputs(tuple(inputs.values()))
@@ -75,21 +76,20 @@ def tracked_peak(architecture: Architecture, plan: ShardingPlan) -> int:
     return int(sum(device["Total"] for device in tracker.get_tracker_snapshot("peak").values()))
 
 
-def main(arguments: list[str]) -> int:
-    names = [argument for argument in arguments if argument != "--quick"]
+def main(names: list[str]) -> int:
     passed = 0
     print("| architecture | plans | tracked over predicted | most of a cap |\n|---|---|---|---|")
     for name in names or ARCHITECTURES:
         errors, fills = [], []
-        for gpus, precision, caps in QUICK_GRID if "--quick" in arguments else GRID:
-            for plan in searched_plans(ARCHITECTURES[name], gpus, precision, caps):
+        for gpus, precision in product(RANKS, PRECISIONS):
+            for plan in searched_plans(ARCHITECTURES[name], gpus, precision):
                 peak = tracked_peak(ARCHITECTURES[name], plan)
                 errors.append(peak / plan.peak_bytes)
                 fills.append(peak / plan.cap_bytes)
-        passed += sum(fill > 1 for fill in fills)
-        spread = f"{min(errors):.3f} to {max(errors):.3f}"
-        print(f"| {name} | {len(fills)} | {spread} | {max(fills):.3f} |", flush=True)
-    print(f"{passed} plans passed their caps.")
+        passed += sum(error > 1 for error in errors)
+        spread = f"{min(errors):.4f} to {max(errors):.4f}"
+        print(f"| {name} | {len(fills)} | {spread} | {max(fills):.4f} |", flush=True)
+    print(f"{passed} plans passed their predicted peaks.")
     return int(passed > 0)
 
 
