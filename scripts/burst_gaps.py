@@ -14,7 +14,8 @@ from shardwright import NothingFitsError, load_graph, plan_burst
 from shardwright.models.graph import NETWORKS
 
 GPUS = ("a100", "h100")
-SAMPLES_EACH = (4, 32)
+COUNTS = [8, 12, 16, 24, 32, 64, 200, 1024]
+SAMPLES_EACH = (1, 4, 16, 32, 64)
 LIMITS = (2, None)
 TARGET = 0.15
 
@@ -39,7 +40,7 @@ def row(name: str, counts: list[int]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("graphs", nargs="*", default=list(NETWORKS))
-    parser.add_argument("--gpus", nargs="+", type=int, default=[8, 64, 1024])
+    parser.add_argument("--gpus", nargs="+", type=int, default=COUNTS)
     args = parser.parse_args()
     print(f"| graph | gap, limit 2 | gap, no limit | within {TARGET:.0%} | slowest |")
     print("|---|---:|---:|---:|---:|")
