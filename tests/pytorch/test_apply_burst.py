@@ -1,5 +1,6 @@
 """Burst plans on real ranks, against the same training in one process."""
 
+import copy
 import random
 from functools import cache
 
@@ -14,7 +15,15 @@ from gloo_ranks import run_on_ranks
 from pytorch import burst_nets
 from pytorch.burst_nets import BATCH, seeded
 from scripts.track_sharding import fake_ranks
-from shardwright import GraphBuilder, InputError, apply_burst, from_torch, plan_burst
+from shardwright import (
+    GraphBuilder,
+    InputError,
+    apply_burst,
+    apply_sharding,
+    from_torch,
+    plan_burst,
+    plan_sharding,
+)
 
 NETS = ("chain", "residual", "inception")
 
@@ -168,6 +177,77 @@ def test_what_cannot_be_cut_by_sample_is_refused(function, message):
         apply_burst(model, plan)(x)
 
 
+class Stateful(Between):
+    """Its function also gets the module."""
+
+    def __init__(self, function):
+        super().__init__(lambda x: function(self, x))
+        self.calls, self.kept, self.is_ready, self.losses = 0, None, False, []
+
+
+def counts(module, x):
+    module.calls += 1
+    return x * module.calls
+
+
+def starts_once(module, x):
+    x = x if module.is_ready else x.tanh()
+    module.is_ready = True
+    return x
+
+
+def keeps_its_state(module, x):
+    module.kept = x.detach()
+    return x
+
+
+def adds_a_loss(module, x):
+    module.losses.append(module.first.weight.square().sum())
+    return x
+
+
+def caches(module, x):
+    module.calls, module.kept = x.shape[-1], torch.arange(4.0)
+    module.scaled = 2 * module.first.weight
+    return x @ module.scaled + module.kept * module.calls
+
+
+@pytest.mark.filterwarnings("ignore:The tensor attribute")
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (counts, "sets 'calls' to 2, so that each call depends"),
+        (starts_once, "sets 'is_ready' to True"),
+        (keeps_its_state, "stores a tensor in 'kept'"),
+        (adds_a_loss, "stores a tensor in 'losses'"),
+    ],
+)
+def test_what_forward_leaves_on_the_module_is_refused(function, message):
+    x = torch.zeros(BATCH, 4)
+    plan = everywhere(from_torch(Stateful(function), x), 2)
+    with fake_ranks(2), pytest.raises(InputError, match=message):
+        apply_burst(Stateful(function), plan)(x)
+
+
+@pytest.mark.filterwarnings("ignore:The tensor attribute")
+def test_forward_may_leave_what_it_would_work_out_again():
+    model, twin, x = Stateful(caches), Stateful(caches), torch.randn(BATCH, 4)
+    twin.load_state_dict(model.state_dict())
+    with fake_ranks(1):
+        apply_burst(model, everywhere(from_torch(Stateful(caches), x), 1))
+        torch.testing.assert_close([model(x), model(2 * x)], [twin(x), twin(2 * x)])
+
+
+def test_second_gradients_and_copies_are_refused():
+    model, x = Between(torch.tanh), torch.randn(BATCH, 4, requires_grad=True)
+    with fake_ranks(1):
+        apply_burst(model, everywhere(from_torch(model, x), 1))
+        with pytest.raises(InputError, match="create_graph=True"):
+            torch.autograd.grad(model(x).sum(), x, create_graph=True)
+        with pytest.raises(InputError, match="Save its state_dict"):
+            copy.deepcopy(model)
+
+
 def test_a_layer_on_one_rank_may_mix_samples():
     model, x = Between(lambda x: (x @ x.T).softmax(0) @ x), torch.randn(BATCH, 4)
     expected = model(x)
@@ -186,6 +266,10 @@ def test_a_plan_that_does_not_suit_is_refused():
         apply_burst(model[:4], plan)
     with pytest.raises(InputError, match=r"'7\.bias', which the plan lacks"):
         apply_burst(nn.Sequential(*model, nn.Linear(5, 2)), plan)
+    with pytest.raises(InputError, match="give it to apply_burst"):
+        apply_sharding(model, plan)
+    with pytest.raises(InputError, match="give it to apply_sharding"):
+        apply_burst(model, plan_sharding(graph, gpus=2, global_batch=2))
     with fake_ranks(3), pytest.raises(InputError, match=r"for 2 GPUs, but .* 3 ranks"):
         apply_burst(model, plan)
     with fake_ranks(2):

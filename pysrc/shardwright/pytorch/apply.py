@@ -34,6 +34,8 @@ def apply_sharding(
     require_torch("Applying a plan")
     from shardwright.pytorch.fsdp.wrapping import wrap
 
+    if isinstance(plan, BurstPlan):
+        raise InputError("this is a burst plan; give it to apply_burst.")
     if not isinstance(plan, ShardingPlan):
         plan = sharding.plan_from_saved(read_plan(plan, "sharding"), work_cap=0)
     if delayed := [message for message in plan.messages if message.reduce_delay]:
@@ -101,6 +103,8 @@ def apply_burst(
     require_torch("Applying a plan")
     from shardwright.pytorch.burst.runner import install
 
+    if isinstance(plan, ShardingPlan):
+        raise InputError("this is a sharding plan; give it to apply_sharding.")
     if not isinstance(plan, BurstPlan):
         plan = burst.plan_from_saved(read_plan(plan, "burst"))
     install(module, plan, batch_axis)

@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -12,7 +12,8 @@ from torch.export.graph_signature import InputKind
 from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
 
 from shardwright.errors import InputError
-from shardwright.pytorch.burst.ops import Op
+from shardwright.pytorch.burst.attributes import Attributes, assign
+from shardwright.pytorch.burst.ops import Op, ancestors
 from shardwright.pytorch.burst.rewriting import Rewriter
 
 _PLAIN = (torch.Tensor, bool, int, float, str, type(None), torch.dtype, torch.device)
@@ -61,17 +62,43 @@ def export(
     module: nn.Module, forward: Callable[..., Any], frame: Frame, inputs: Sequence[torch.Tensor]
 ) -> Trace:
     """`forward` is the module's own, and `frame` holds its arguments and its keywords."""
+    trace, written = _export(module, forward, frame, inputs, {})
+    if written:
+        again, rewritten = _export(module, forward, frame, inputs, written)
+        if rewritten or [op.name for op in again.ops] != [op.name for op in trace.ops]:
+            name, value = next(iter((rewritten or written).items()))
+            raise InputError(
+                f"it sets {name!r} to {value!r}, so that each call depends on the one before. "
+                "Keep that in a buffer, or set it outside forward."
+            )
+    return trace
+
+
+def _export(
+    module: nn.Module,
+    forward: Callable[..., Any],
+    frame: Frame,
+    inputs: Sequence[torch.Tensor],
+    attributes: dict[str, Any],
+) -> tuple[Trace, dict[str, Any]]:
+    """With those `attributes` set. Also gives the ones that the pass sets, which export undoes."""
     frames: list[Frame] = []
+    stored: list[tuple[str, bool]] = []
+    written: dict[str, Any] = {}
 
     def flat(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         args, kwargs = frame.filled(tensors)
-        chance = random.getstate()
+        assign(module, attributes)
+        chance, before = random.getstate(), Attributes(module)
         result_frame, results = Frame.of(forward(*args, **kwargs), "outputs")
         if random.getstate() != chance:
             raise InputError("it draws from Python's `random`, once for all steps. Use torch.rand.")
         _check_gradients(results)
         frames.append(result_frame)
-        return results
+        written.update(before.new_values())
+        kept = before.new_tensors()
+        stored[:] = [(name, tensor.requires_grad) for name, tensor in kept]
+        return [*results, *(tensor for _, tensor in kept)]
 
     try:
         with torch.inference_mode(False), torch.enable_grad():
@@ -88,7 +115,22 @@ def export(
             f"torch.export failed with {type(error).__name__}: {detail}. The module must run on "
             "these inputs, and its path must not depend on a tensor's values."
         ) from error
-    return _rewritten(exported, module, frames[-1])
+    return _without_stored(_rewritten(exported, module, frames[-1]), stored), written
+
+
+def _without_stored(trace: Trace, stored: Sequence[tuple[str, bool]]) -> Trace:
+    """The last outputs are what the pass stores on its modules, each with a name and whether it has
+    a gradient. Only a cache may be lost, or a weight that is worked out for the pass."""
+    count = len(trace.outputs) - len(stored)
+    outputs = trace.outputs[:count]
+    used = {*ancestors(outputs), *trace.state}
+    for (name, has_gradient), op in zip(stored, trace.outputs[count:], strict=True):
+        if not set(trace.inputs).isdisjoint(ancestors([op])) or (has_gradient and op not in used):
+            raise InputError(
+                f"it stores a tensor in {name!r}, which an exported pass would not fill. "
+                "Return it with the outputs, or copy it into a buffer."
+            )
+    return replace(trace, outputs=outputs)
 
 
 def state_of(module: nn.Module) -> dict[str, torch.Tensor]:

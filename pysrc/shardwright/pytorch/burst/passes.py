@@ -12,8 +12,8 @@ from typing import Any, TypeAlias
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
+from shardwright.errors import InputError
 from shardwright.pytorch.burst.links import Links
 from shardwright.pytorch.burst.moves import Move, Transit, share_of
 from shardwright.pytorch.burst.ops import Op
@@ -48,7 +48,6 @@ class _InTurn(torch.autograd.Function):
         return token.new_empty(0), *outputs()
 
     @staticmethod
-    @once_differentiable
     def backward(context: Any, _: Tensor | None, *gradients: Tensor | None) -> Any:
         return None, None, None, *context.step(gradients)
 
@@ -173,6 +172,11 @@ class _Backward:
 
         torch.autograd.Variable._execution_engine.queue_callback(callback)
         self._unfinished = weakref.finalize(callback, self._links.close)
+        if torch.is_grad_enabled():
+            raise InputError(
+                "create_graph=True asks for gradients of gradients, which a burst plan does not "
+                "send between ranks. Work out a gradient penalty on a module without a plan."
+            )
 
         given = {op: grad for op, grad in zip(outputs, gradients, strict=True) if grad is not None}
         self._reached = self._placing.reached_from(list(given))

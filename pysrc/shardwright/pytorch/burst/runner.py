@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from shardwright.errors import InputError
 from shardwright.planners.burst import BurstPlan
+from shardwright.pytorch.burst.attributes import is_plain
 from shardwright.pytorch.burst.exporting import Frame, Trace, export, state_of
 from shardwright.pytorch.burst.links import CALLS, Links
 from shardwright.pytorch.burst.matching import Matching, check_parameters
@@ -94,6 +95,12 @@ class Runner:
             self._switch_to(program, state)
             return trace.frame.filled(Forward(program, self._links, seed).run(leaves))
 
+    def __getstate__(self) -> NoReturn:
+        raise InputError(
+            "a module that runs a burst plan cannot be copied or pickled, as only some of a rank's "
+            "weights are up to date. Save its state_dict(), or load that into a fresh module."
+        )
+
     def before_state_dict(self, *_: object) -> None:
         if not self._exporting:
             self._links.agree(_STATE_DICT, {})
@@ -122,12 +129,8 @@ class Runner:
     def _describe(self, frame: Frame, inputs: Sequence[Tensor], state: dict[str, Tensor]) -> str:
         """All that an export takes as fixed, and that commonly changes."""
         tensors = [(t.shape, t.dtype, t.requires_grad) for t in (*inputs, *state.values())]
-        attributes = [
-            value
-            for part in self._module.modules()
-            for value in vars(part).values()
-            if isinstance(value, int | float | str)
-        ]
+        values = (value for part in self._module.modules() for value in vars(part).values())
+        attributes = list(filter(is_plain, values))
         device = self._links.device.type
         autocast = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
         return repr((frame, tensors, attributes, autocast))
