@@ -17,6 +17,7 @@ from shardwright.job.framework import load_framework
 from shardwright.kernels.overlap import Dealers, propose
 from shardwright.planners.burst.accounting import Accounting
 from shardwright.planners.burst.overlap.costs import StepCosts
+from shardwright.planners.burst.overlap.search import LIMITS
 from shardwright.planners.burst.splits import candidate_splits
 
 GPT2 = {"seq_len": 512}
@@ -134,6 +135,56 @@ def test_more_gpus_or_a_looser_limit_never_give_a_slower_plan(seed):
     ]
     for series in (*steps, *zip(*steps, strict=True)):
         assert all(b <= a * (1 + 1e-9) for a, b in itertools.pairwise(series))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_looser_limit_keeps_every_proposal(seed):
+    graph = random_graph(seed, 12) if seed % 2 else branching_graph(seed, 1)
+    job = plan_burst(graph, gpus=8, global_batch=7, work_cap=0, exempt_us=0, **cluster(seed)).job
+    tables = StepCosts(job).tables(candidate_splits(job.limits.replace(gpus=4)))
+
+    def family(limit):
+        limits = LIMITS[limit >= LIMITS][::-1].copy()
+        found = propose(tables, 4, limits, math.inf, math.inf, 10**12, Dealers())
+        return {placed.tobytes() for placed in found.placed}
+
+    assert family(1.3) <= family(2) <= family(3) <= family(math.inf)
+
+
+def test_a_guess_is_dealt_out_though_another_s_lanes_gave_it_before():
+    net = GraphBuilder("three branches")
+
+    def layer(inputs, outputs, weights, one_us, many_us):
+        times = {1: (one_us / 1e6, 2 * one_us / 1e6), 64: (many_us / 1e6, 2 * many_us / 1e6)}
+        return net.layer(inputs, (outputs,), parameters={"weight": (weights,)}, times_s=times)
+
+    fork = layer([net.input((1,))], 20_959, 10_329_115, 108, 1_763)
+    ends = [
+        layer([fork], 468_937, 1_169_726, 370, 18_624),
+        layer([fork], 3_456, 10_773, 452, 8_591),
+        layer([fork], 375_775, 9_764_702, 109, 3_386),
+    ]
+    layer(ends, 22_092, 3_022, 361, 20_048)
+    job = {"gpus": 4, "global_batch": 7, "gpus_per_node": 4}
+    tight, loose = (plan_burst(net.build(), **job, amplification=limit) for limit in (2, None))
+    assert loose.step_time_s <= tight.step_time_s
+
+
+def test_stages_keep_a_tied_head_with_its_table():
+    job = {"gpu": "a100-40gb", "global_batch": 4, "seq_len": 4096}
+    few, many = (plan_burst("llama-3.2-1b", gpus=gpus, **job) for gpus in (8, 32))
+    assert many.step_time_s <= few.step_time_s
+    for plan in (few, many):
+        assert plan.fits
+        assert plan.layers[0].ranks == plan.layers[-1].ranks
+        assert set(plan.layers[1].ranks).isdisjoint(plan.layers[9].ranks)
+
+
+def test_the_advice_names_a_limit_that_keeps_a_plan_from_fitting():
+    job = {"gpu": "rtx4090", "gpus": 16, "global_batch": 8, "seq_len": 2048}
+    with pytest.raises(NothingFitsError, match="a looser amplification limit"):
+        plan_burst("llama-3.2-1b", amplification=1.2, **job)
+    assert plan_burst("llama-3.2-1b", amplification=None, **job).fits
 
 
 def test_resnet_is_never_slower_on_more_gpus():

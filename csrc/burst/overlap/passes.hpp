@@ -64,6 +64,12 @@ struct Step {
         return table[std::size_t(task) * graph.choices() + choice];
     }
 
+    /// It carries nothing, but keeps two tasks that share a weight on the same ranks.
+    bool is_tie(Index edge) const {
+        const bool is_inner = graph.src(edge) > 0 && graph.dst(edge) + 1 < graph.tasks();
+        return is_inner && gradients.tensor[edge] == none;
+    }
+
     Seconds one_way(Index edge, Seconds both) const {
         return gradients.returns[edge] ? both / 2 : both;
     }

@@ -76,8 +76,9 @@ class Proposer {
           replay_(step.graph, step.gradients) {}
 
     void run(std::span<const double> limits, std::int64_t work_cap, Dealers& dealers) {
-        // A guess gives the same choices under any limit that those choices meet.
+        // A guess's best choices are also its best under any limit that they meet.
         std::vector<double> reached(std::size(guesses), infinity);
+        std::set<std::vector<Index>> chosen;
         bool is_first = true;
         if (work_cap > 0) lanes_.emplace(step_, room_, dealers, work_);
         exposures_[false] = exposures(step_, {});
@@ -92,16 +93,18 @@ class Proposer {
                 if (!is_first && reached[at] <= limit) continue;
                 if (guesses[at].hides_moves && dealt_blocks().empty()) continue;
                 if (work_.spent() > work_cap && !(is_first && (at == 0 || work_cap == 0))) return;
-                Placement placement{choose(at, ceilings), std::vector<Index>(graph_.tasks()), {}};
-                if (placement.choice.empty()) continue;
+                const auto [choice, is_best] = choose(at, ceilings);
+                if (choice.empty()) continue;
+                Placement placement{choice, std::vector<Index>(graph_.tasks()), {}};
                 placement.order = placement.first;
                 std::iota(placement.order.begin(), placement.order.end(), 0);
-                reached[at] = amplification(placement);
-                if (seen_.contains(placement) || !has_a_chance(placement, ceilings)) continue;
+                const Ceilings own{amplification(placement), most_held_};
+                reached[at] = is_best ? own.amplification : infinity;
+                if (!chosen.insert(choice).second || !has_a_chance(placement, own)) continue;
                 try_out(placement, work_cap > 0);
                 if (!lanes_) continue;
                 try_out(lanes_->side_by_side(placement, {}), true);
-                try_out(lanes_->side_by_side(placement, Ceilings{reached[at], most_held_}), true);
+                try_out(lanes_->side_by_side(placement, own), true);
             }
             is_first = false;
         }
@@ -165,16 +168,16 @@ class Proposer {
         return share;
     }
 
-    std::vector<Index> choose(std::size_t guess, Ceilings ceilings) {
+    SequentialChoices choose(std::size_t guess, Ceilings ceilings) {
         // The limits fall, so the first call has the loosest.
         if (guessed_[guess].empty()) guessed_[guess] = guessed_times(guesses[guess], ceilings);
         for (std::size_t cell = 0; cell < own_.size(); ++cell) {
             own_[cell] = ceilings.allow(step_.table[cell]) ? guessed_[guess][cell] : infinity;
         }
         try {
-            return choose_sequential(graph_, work_, exposures_[guesses[guess].hides_moves]).choice;
+            return choose_sequential(graph_, work_, exposures_[guesses[guess].hides_moves]);
         } catch (const InvalidArray&) {  // its few tries on a tangled graph were all forbidden
-            return {};
+            return {{}, false};
         }
     }
 

@@ -3,7 +3,6 @@
 #include <cmath>
 #include <deque>
 #include <numeric>
-#include <ranges>
 
 namespace shardwright::burst {
 namespace {
@@ -22,7 +21,7 @@ std::vector<Seconds> cut_costs(const Step& step, const Placement& placement) {
     const Index tasks = graph.tasks();
     std::vector<Seconds> cut(tasks + 1);
     for (Index edge = 0; edge < graph.first_input(tasks); ++edge) {
-        if (is_read_again(step, edge)) continue;
+        if (step.is_tie(edge) || is_read_again(step, edge)) continue;
         const Index src = graph.src(edge), dst = graph.dst(edge);
         const Seconds more =
             graph.transfers(edge, placement.choice[src], nearby)[placement.choice[dst]] -
@@ -32,6 +31,21 @@ std::vector<Seconds> cut_costs(const Step& step, const Placement& placement) {
     }
     std::partial_sum(cut.begin(), cut.end(), cut.begin());
     return cut;
+}
+
+/// For each task, the task whose stage it runs in. One that shares a weight goes back to the
+/// weight's owner, and so do those right after it that have no weights, as a loss follows its head.
+std::vector<Index> leaders(const Step& step, const Placement& placement) {
+    const Graph& graph = step.graph;
+    std::vector<Index> leader(graph.tasks());
+    for (Index task = 1; task < graph.tasks(); ++task) {
+        const bool has_weights = step.passes(task, placement.choice[task]).update > 0;
+        leader[task] = has_weights || leader[task - 1] == task - 1 ? task : leader[task - 1];
+        for (Index edge = graph.first_input(task); edge < graph.first_input(task + 1); ++edge) {
+            if (step.is_tie(edge)) leader[task] = leader[graph.src(edge)];
+        }
+    }
+    return leader;
 }
 
 struct Cuts {
@@ -104,22 +118,23 @@ Seconds transfer(const Graph& graph, const Placement& placement, Index edge) {
 Placement in_stages(const Step& step, Placement placement, std::span<const double> load,
                     Index stages, Index room) {
     const Graph& graph = step.graph;
-    const std::vector<Index> cuts = even_cuts(cut_costs(step, placement), load, stages);
+    const std::vector<Index> leader = leaders(step, placement);
+    std::vector<double> led(load.size());
+    for (Index task = 0; task < graph.tasks(); ++task) led[leader[task]] += load[task];
+    const std::vector<Index> cuts = even_cuts(cut_costs(step, placement), led, stages);
 
     struct Stage {
-        Index from, to;
-        Ranks ranks;
-        double load;
+        std::vector<Index> tasks;
+        Ranks ranks = {0, 1};
+        double load = 0;
     };
-    std::vector<Stage> all;
-    for (std::size_t at = 0; at + 1 < cuts.size(); ++at) {
-        Stage stage{cuts[at], cuts[at + 1], {0, 1}, 0};
-        for (Index task = stage.from; task < stage.to; ++task) {
-            const Index end = placement.first[task] + graph.width(task, placement.choice[task]);
-            stage.ranks.count = std::max(stage.ranks.count, end);
-            stage.load += load[task];
-        }
-        all.push_back(stage);
+    std::vector<Stage> all(cuts.size() - 1);
+    for (Index task = 0; task < graph.tasks(); ++task) {
+        Stage& stage = all[std::ranges::upper_bound(cuts, leader[task]) - cuts.begin() - 1];
+        const Index end = placement.first[task] + graph.width(task, placement.choice[task]);
+        stage.tasks.push_back(task);
+        stage.ranks.count = std::max(stage.ranks.count, end);
+        stage.load += load[task];
     }
     // Wide stages go first, and narrow ones fill the gaps.
     std::ranges::stable_sort(all, std::greater{}, [](const Stage& s) { return s.ranks.count; });
@@ -127,7 +142,7 @@ Placement in_stages(const Step& step, Placement placement, std::span<const doubl
         const std::span placed(all.begin(), stage);
         std::pair<double, Index> least{infinity, 0};
         const auto can_shift = [&](Index by) {
-            return std::ranges::all_of(std::views::iota(stage->from, stage->to), [&](Index task) {
+            return std::ranges::all_of(stage->tasks, [&](Index task) {
                 const Index first = placement.first[task] + by;
                 return aligned(graph, first, graph.width(task, placement.choice[task])) == first;
             });
@@ -147,9 +162,7 @@ Placement in_stages(const Step& step, Placement placement, std::span<const doubl
         consider(0);
         for (const Stage& other : placed) consider(other.ranks.end());
         stage->ranks.first = least.second;
-        for (Index task = stage->from; task < stage->to; ++task) {
-            placement.first[task] += least.second;
-        }
+        for (Index task : stage->tasks) placement.first[task] += least.second;
     }
     return placement;
 }

@@ -26,7 +26,8 @@ Index room_for(const Graph& graph, Index count, Index copies);
 Seconds transfer(const Graph& graph, const Placement& placement, Index edge);
 
 /// Cuts the tasks into runs with about a `stages`-th of `load` each, where that moves least, and
-/// shifts each to the ranks below `room` that bear least so far.
+/// shifts each to the ranks below `room` that bear least so far. Tasks that share a weight shift
+/// together.
 Placement in_stages(const Step& step, Placement placement, std::span<const double> load,
                     Index stages, Index room);
 

@@ -107,8 +107,9 @@ class Accounting:
                 f"No plan was found that fits within the amplification limit of "
                 f"{job.limits.limit:g}. DDP fits, and reaches {amplification:.2f}; raise the limit."
             )
+        looser = ", a looser amplification limit" if job.limits.amplification else ""
         return (
             f"No plan was found that fits. DDP needs {format_bytes(needed)} on each GPU, which has "
-            f"room for {format_bytes(room)}. Give more GPUs or a smaller batch, or use "
+            f"room for {format_bytes(room)}. Give more GPUs{looser} or a smaller batch, or use "
             "`shardwright shard`, which can shard, recompute and accumulate."
         )

@@ -85,7 +85,7 @@ def _against_ddp(plan: PricedPlan) -> Iterator[str]:
         if plan.method == "search":
             yield "DDP is the better choice: bursting gains nothing here."
     elif is_slower and saved < _SLIGHT_SAVING:
-        yield "DDP is simply better: it is faster, and this plan saves next to no GPU-time."
+        yield "DDP is simply better: it is faster, and this plan saves little or no GPU-time."
     elif plan.speedup < _SLIGHT_SPEEDUP and saved < _SLIGHT_SAVING:
         yield "DDP is the better choice: bursting gains next to nothing here."
     elif is_slower:
@@ -172,12 +172,20 @@ def _span_name(first: str, last: str) -> str:
     """
     >>> _span_name("mixed.left.conv", "mixed.right.relu"), _span_name("a.b.conv", "a.b.relu")
     ('mixed.left to right', 'a.b')
+    >>> _span_name("net.h.0.norm", "net.h.3.mlp"), _span_name("net.h.4.mlp", "net.norm")
+    ('net.h.0 to 3', 'net.h.4 to norm')
     """
     starts, ends = first.split("."), last.split(".")
     shared = len(list(takewhile(bool, map(str.__eq__, starts, ends))))
-    if shared >= min(2, len(starts), len(ends)):
+    if shared == min(len(starts), len(ends)) or (shared >= 2 and not starts[shared].isdigit()):
         return ".".join(starts[:shared])
-    return f"{'.'.join(starts[: shared + 1])} to {ends[shared]}"
+
+    def numbered(parts: list[str]) -> list[str]:
+        """A block in a list is known by its number."""
+        has_number = shared > 0 and "".join(parts[shared + 1 : shared + 2]).isdigit()
+        return parts[: shared + 1 + has_number]
+
+    return f"{'.'.join(numbered(starts))} to {'.'.join(numbered(ends)[shared:])}"
 
 
 def _outermost(layer: Layer) -> str:

@@ -35,7 +35,8 @@ from shardwright.planners.burst.tables import (
 from shardwright.planners.burst.units import ROOT, replicated, shares, units_of
 from shardwright.planners.burst.wiring import wire_in_order
 
-_FORBIDDEN_S = 1e6
+FORBIDDEN_S = 1e6
+"""What the tables charge for parting the layers that share a weight."""
 
 
 class Compute(NamedTuple):
@@ -220,7 +221,7 @@ class StepCosts:
         wiring = self.wiring
         pairs = np.unique([(tie.owner, tie.user) for tie in self.units.ties], axis=0)
         owner, user = pairs[wiring.task[pairs[:, 0]] < wiring.task[pairs[:, 1]]].T
-        apart = np.full((len(owner), *transfer.shape[1:]), _FORBIDDEN_S)
+        apart = np.full((len(owner), *transfer.shape[1:]), FORBIDDEN_S)
         alike = splits[wiring.linear[owner], :, None] == splits[wiring.linear[user], None]
         apart[:, 0] *= ~alike.all(axis=-1)
         nothing = np.zeros(len(owner), np.int32)

@@ -16,7 +16,7 @@ import numpy as np
 from shardwright.kernels.arrays import Counts, Floats
 from shardwright.kernels.overlap import Dealers, Passes, bound_step, propose, replay_uniform
 from shardwright.planners.burst.formulas import share
-from shardwright.planners.burst.overlap.costs import Compute, StepCosts
+from shardwright.planners.burst.overlap.costs import FORBIDDEN_S, Compute, StepCosts
 from shardwright.planners.burst.placement import Placement
 from shardwright.planners.burst.splits import Split, candidate_splits
 from shardwright.planners.burst.tables import check_size, routes_among
@@ -62,7 +62,8 @@ class Search:
             self._search(checks_memory=True)
 
     def _search(self, *, checks_memory: bool) -> None:
-        self.best, self._best_s, self.is_capped = None, math.inf, False
+        most_s = FORBIDDEN_S if self._costs.units.ties else math.inf
+        self.best, self._best_s, self.is_capped = None, most_s, False
         for times_s, placements in self._candidates():
             for seconds, placement in zip(times_s.tolist(), placements, strict=True):
                 if seconds * _TIE >= self._best_s:
