@@ -253,7 +253,7 @@ void Pricer::end_backward(Index at, Index reduce_buffers, Step& step) {
         if (packs && oldest.mode != replicate)
             step.compute = std::max(step.compute, oldest.reduced);
     }
-    // A message with no gradient takes no buffer, so it pushes no older one out.
+    // A message with no gradient frees the oldest buffer too, but adds none.
     if (std::ssize(buffers_) == reduce_buffers) {
         step.level -= buffers_.front();
         buffers_.erase(buffers_.begin());

@@ -1,5 +1,6 @@
 """Tiny models, each of which peaks on one kind of tensor that is easy to leave out."""
 
+from dataclasses import dataclass
 from functools import partial
 from types import SimpleNamespace
 from typing import NamedTuple
@@ -51,7 +52,9 @@ class Result(NamedTuple):
     loss: torch.Tensor
 
 
-def check(build, sample, *, modes=(), recomputed=(), prefetch=0, buffers=1, least=0.9, **settings):
+def check(
+    build, sample, *, modes=(), recomputed=(), prefetch=0, buffers=1, least=0.9, spare=0, **settings
+):
     """Each block is a message, in `keep` unless `modes` says otherwise."""
     job = {"gpus": 2, "precision": "bf16", "optimizer": "sgd", "micro_batch": 4} | settings
     job = {"global_batch": 4 * job["gpus"], "shard_group": job["gpus"]} | job
@@ -64,7 +67,7 @@ def check(build, sample, *, modes=(), recomputed=(), prefetch=0, buffers=1, leas
         own = {"mode": modes[at] if modes else "keep", "recompute": [name] * (at in recomputed)}
         messages.append({"units": [name], "backward_prefetch": prefetch, **own})
     plan = solve(job, Decisions(messages=messages, reduce_buffers=buffers, **dict(job.pins)))
-    assert least * plan.peak_bytes < tracked_peak(trainee, plan) <= plan.peak_bytes
+    assert least * plan.peak_bytes < tracked_peak(trainee, plan) <= plan.peak_bytes - spare
     return plan
 
 
@@ -76,15 +79,26 @@ def test_the_last_gradient_outlives_its_packing():
     check(lambda: Net(Block(512, 512)), (512,))
 
 
+def test_a_weight_is_last_if_its_bias_was_registered_first():
+    def build():
+        linear = nn.Linear(512, 512)
+        linear._parameters["weight"] = linear._parameters.pop("weight")
+        return Net(linear)
+
+    check(build, (512,))
+
+
 def test_a_replica_casts_its_weights_before_it_copies_them():
     check(lambda: Net(Block(512, 512, frozen=True), Block(512, 2)), (512,), modes=["replicate"] * 2)
 
 
 def test_adam_counts_steps_where_nothing_is_rounded_up():
+    """The tracker sees 4 bytes of each count, to which a GPU's allocator gives 512."""
+
     def build():
         return Net(*(Block(128, 128) for _ in range(8)))
 
-    check(build, (128,), optimizer="adam", modes=["regather"] * 8, precision="fp32")
+    check(build, (128,), optimizer="adam", modes=["regather"] * 8, precision="fp32", spare=8 * 508)
 
 
 def test_gradients_that_are_reduced_in_16_bits_are_stored_in_32():
@@ -95,12 +109,12 @@ def test_an_all_reduce_of_kept_gradients_holds_its_output():
     check(two_wide_blocks, (512,), gpus=4, shard_group=2, keep_gradients=True)
 
 
-def test_no_sync_leaves_no_replica_s_buffer_behind():
+def test_no_sync_puts_off_only_the_sharded_messages():
     def build():
-        return Net(Block(512, 512), Block(512, 2), Block(2, 2), Block(2, 32768))
+        return Net(Block(512, 512), Block(512, 512), Block(512, 2048))
 
-    modes = ["keep"] * 3 + ["replicate"]
-    check(build, (512,), modes=modes, no_sync=True, global_batch=16)
+    modes = ["keep", "keep", "replicate"]
+    check(build, (512,), modes=modes, no_sync=True, global_batch=24, least=0.99)
 
 
 def test_a_frozen_message_pushes_no_reduction_out():
@@ -111,15 +125,17 @@ def test_a_frozen_message_pushes_no_reduction_out():
     check(build, (8192,), buffers=2)
 
 
-@pytest.mark.parametrize("mode", ["keep", "regather"])
-def test_a_unit_that_no_gradient_reaches_is_freed_in_turn(mode):
+@pytest.mark.parametrize(("mode", "has_head"), [("keep", 0), ("regather", 0), ("regather", 1)])
+def test_a_unit_that_no_gradient_reaches_is_freed_in_turn(mode, has_head):
     def run(net, x):
-        return net.blocks[0](x) + net.blocks[1](x)
+        total = net.blocks[0](x) + net.blocks[1](x)
+        return net.blocks[2](total) if has_head else total
 
     def build():
-        return Net(Block(512, 512), Block(512, 512, frozen=True), run=run)
+        head = [Block(512, 512)] * has_head
+        return Net(Block(512, 512), Block(512, 512, frozen=True), *head, run=run)
 
-    check(build, (512,), modes=[mode] * 2, prefetch=1)
+    check(build, (512,), modes=[mode] * 3, prefetch=1)
 
 
 def test_a_checkpoint_keeps_a_mask_that_a_plain_block_does_not():
@@ -155,17 +171,56 @@ class Cubed(torch.autograd.Function):
         return sum([gradient * context.saved_tensors[0] ** 2 / 2 for _ in range(6)])
 
 
+def bends_a_slice(x):
+    x[..., :400].tanh_()
+    return x
+
+
+def fills_a_slice(x):
+    padded = torch.zeros(len(x), 256, 1024, dtype=x.dtype)
+    padded[..., :512] = x
+    return padded
+
+
 @pytest.mark.parametrize(
     "rest",
     [
         Cubed.apply,
         lambda x: x.gather(1, torch.zeros(len(x), 1, 512, dtype=torch.int64)),
         lambda x: torch.cat([x[:, 0], x[:, 1:].mean(1)], 1),
+        lambda x: x.split([64, 448], -1)[0] * 2,
+        bends_a_slice,
+        fills_a_slice,
     ],
-    ids=["a custom function", "a gather", "two slices"],
+    ids=["a custom function", "a gather", "two slices", "a split", "in place", "a copy"],
 )
 def test_a_backward_formula_has_temporaries(rest):
     check(lambda: Net(Block(8, 512, rest=rest)), (256, 8))
+
+
+def test_a_split_is_put_together_once():
+    def two_parts(x):
+        first, second, *_ = x.chunk(16, -1)
+        return first + second
+
+    check(lambda: Net(*(Block(32, 512, rest=two_parts) for _ in range(3))), (256, 32))
+
+
+@dataclass(slots=True)
+class Nested:
+    inner: SimpleNamespace
+
+    @property
+    def loss(self):
+        return self.inner.loss
+
+
+def test_backward_is_found_behind_any_result():
+    class Wrapping(Net):
+        def forward(self, x):
+            return Nested(SimpleNamespace(loss=super().forward(x).loss))
+
+    check(lambda: Wrapping(Block(8, 512, rest=lambda x: x.logsumexp(-1))), (256, 8))
 
 
 def test_a_checkpoint_runs_again_up_to_a_frozen_layer():

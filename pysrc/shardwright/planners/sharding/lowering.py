@@ -296,7 +296,7 @@ class _Lowering:
         """Copies the gradients into a buffer, once the oldest one is free."""
         if self._is_last or not message.stays:
             self._change("weight_copies", -message.sizes.copy)
-        # A message with no gradient takes no buffer, so it pushes no older one out.
+        # A message with no gradient frees the oldest buffer too, but adds none.
         if len(self._buffers) == self._choices.reduce_buffers:
             self._change("communication", -self._buffers.popleft())
         if message.sizes.reduce_buffer:

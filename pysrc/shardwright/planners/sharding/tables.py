@@ -103,10 +103,14 @@ def _temporaries(chain: Chain, sizes: Footprint) -> dict[str, Numbers]:
 
 def _may_be_last(parameters: Sequence[Parameter]) -> list[Parameter]:
     """FSDP2's loop over a message's gradients leaves a reference to the last. A graph does not say
-    in which order its modules were registered, but a bias comes after its weight."""
-    trained = {p.name: p for p in parameters if p.trainable}
-    followed = {name.removesuffix("bias") + "weight" for name in trained if name.endswith("bias")}
-    return [p for name, p in trained.items() if name not in followed]
+    in which order its modules were registered, but a layer lists its parameters in that order."""
+    trained = [p for p in parameters if p.trainable]
+    followed = {
+        first.name
+        for first, second in pairwise(trained)
+        if second.name == first.name.removesuffix("weight") + "bias"
+    }
+    return [p for p in trained if p.name not in followed]
 
 
 def compute_seconds(tables: Tables) -> float:

@@ -153,5 +153,6 @@ def _frontier(plan: Plan, frontier: Sequence[Point], baselines: Sequence[Point])
         )
         for point in points
     ]
-    columns = ("plan", "peak", "step", "fits", *counts)
+    fits = "fits" if plan.job.limits.cap_gib is None else "in cap"
+    columns = ("plan", "peak", "step", fits, *counts)
     return Section(title="Time against memory", columns=columns, rows=rows)

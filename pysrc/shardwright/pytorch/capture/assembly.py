@@ -85,6 +85,7 @@ class _Assembly:
         self._recording, self._sizes, self._half = recording, sizes, half
         model = recording.model
         self._weights = {storage_of(p): (name, p) for name, p in model.named_parameters()}
+        self._registered = {key: at for at, key in enumerate(self._weights)}
         self._state = self._weights.keys() | map(storage_of, model.buffers())
         self._made_of = {key: [key] for key in self._weights}
         """The weights behind each storage that depends on nothing else."""
@@ -241,8 +242,8 @@ class _Assembly:
     def _claim_weights(
         self, draft: _Draft, storages: Iterable[int], sparse_rows: int | None
     ) -> None:
-        used = [self._weights[key] for key in self._weights_behind(storages)]
-        for name, weight in sorted(used, key=lambda entry: entry[0].endswith("bias")):
+        for key in sorted(self._weights_behind(storages), key=self._registered.__getitem__):
+            name, weight = self._weights[key]
             if name in self._owned:
                 draft.extend("tied_parameters", name)
             else:
@@ -348,7 +349,8 @@ class _Assembly:
         drafts = {draft.op: draft for draft in self._drafts if draft.op}
         for op, tensors in backward_allocations(self._recording, list(drafts)).items():
             wholes = {storage_of(operand): self._sizes.whole(operand) for operand in op.operands}
-            counted = (key for key in wholes if key in self._writer or key in self._weights)
+            inputs = self._writer.keys() & drafts[op].reads
+            counted = (key for key in wholes if key in inputs or key in self._weights)
             gradients = Counter(wholes[key].nbytes for key in counted)
             like = [*op.outputs, *op.operands, *wholes.values()]
             for tensor in tensors:

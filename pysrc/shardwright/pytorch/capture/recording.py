@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -143,11 +144,21 @@ def run(
             else:
                 is_several = isinstance(examples, tuple | list)
                 result = recording.model(*examples if is_several else (examples,))
-        fields = [getattr(leaf, "__dict__", None) for leaf in tree_leaves(result)]  # a dataclass's
-        recording.ends = [own.grad_fn for own in tensors_in((result, fields)) if own.grad_fn]
+        recording.ends = [own.grad_fn for own in _tensors_of(result) if own.grad_fn]
         recording.asked_weight_dtype = on_gpu.asked_weight_dtype
     except Exception as error:
         raise _failure(name, recording.model, path[-1], _cause(error)) from error
+
+
+def _tensors_of(result: object) -> Iterator[torch.Tensor]:
+    """Those in the fields of any object too, however deep."""
+    pending, seen = tree_leaves(result), {}
+    while pending:
+        if isinstance(leaf := pending.pop(), torch.Tensor):
+            yield leaf
+        elif id(leaf) not in seen and not (callable(leaf) or isinstance(leaf, ModuleType)):
+            seen[id(leaf)] = leaf
+            pending += tree_leaves(object.__getstate__(leaf))
 
 
 def _failure(name: str, model: nn.Module, path: str, cause: str) -> InputError:

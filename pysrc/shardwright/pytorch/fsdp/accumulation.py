@@ -33,7 +33,8 @@ class Accumulation:
 
     def prepare(self, *, is_last: bool) -> None:
         for group, message in self._groups:
-            group.set_requires_gradient_sync(is_last or not self._no_sync, recurse=False)
+            defers = self._no_sync and message.mode != "replicate"
+            group.set_requires_gradient_sync(is_last or not defers, recurse=False)
             group.set_requires_all_reduce(is_last or self._always_all_reduces, recurse=False)
             stays = not self._reshards and message.mode != "regather"
             group.set_reshard_after_backward(is_last or not stays, recurse=False)
