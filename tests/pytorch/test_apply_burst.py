@@ -248,6 +248,16 @@ def test_second_gradients_and_copies_are_refused():
             copy.deepcopy(model)
 
 
+@pytest.mark.parametrize("function", [lambda x: x - x.mean(0), lambda x: (x @ x.T).softmax(1) @ x])
+def test_a_plan_that_spreads_a_mixing_layer_says_so(function):
+    ends_in_loss = Between(torch.tanh)
+    ends_in_loss.register_forward_hook(lambda _, __, output: output.mean() * 2)
+    x = torch.zeros(BATCH, 4)
+    mixed, plain = from_torch(Between(function), x), from_torch(ends_in_loss, x)
+    plans = [everywhere(mixed, 2), everywhere(mixed, 1), everywhere(plain, 2)]
+    assert ["mixes samples" in str(plan.notes) for plan in plans] == [True, False, False]
+
+
 def test_a_layer_on_one_rank_may_mix_samples():
     model, x = Between(lambda x: (x @ x.T).softmax(0) @ x), torch.randn(BATCH, 4)
     expected = model(x)

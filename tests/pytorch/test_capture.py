@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 import shardwright
-from shardwright import InputError, from_torch, load_graph
+from shardwright import InputError, from_torch, load_graph, plan_sharding
 from shardwright.models.graph import Kind
 from shardwright.pytorch import resolve_graph
 
@@ -95,6 +95,16 @@ def test_parameters_and_flops_match_pytorchs_own_counts(name):
         call(module, inputs)
     masked = sum(layer.flops for layer in graph.layers if layer.op == "causal_attention")
     assert 2 * (graph.flops + masked) == pytest.approx(counter.get_total_flops(), rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("labels", "is_language"), [((2,), False), ((2, 1), False), ((2, 9), True)]
+)
+def test_only_a_model_of_tokens_has_a_trainer_s_overhead(labels, is_language):
+    model = nn.Sequential(nn.Embedding(10, 8), nn.Linear(8, 2))
+    graph = from_torch(model, torch.zeros(labels, dtype=torch.long))
+    step_s = plan_sharding(graph, gpus=1, global_batch=4, work_cap=0).step_time_s
+    assert (step_s > 5e-3) == is_language
 
 
 def test_a_captured_resnet_is_the_built_in_one():

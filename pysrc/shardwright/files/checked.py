@@ -166,8 +166,9 @@ def _describe(problem: Mapping[str, Any], model: type[BaseModel], where: str) ->
         case "missing":
             return f"{where} is missing; add it.", ""
         case "value_error":
-            cause = problem["ctx"]["error"]
-            return f"{where}: {cause}" if where else str(cause), ""
+            cause = str(problem["ctx"]["error"])
+            is_named = not where or cause.startswith(f"{where} ")
+            return cause if is_named else f"{where}: {cause}", ""
     opening = f"{where} is {reprlib.repr(problem['input'])}; "
     message = re.sub(r" after validation| for <class .*>|, unable to .*", "", problem["msg"])
     if rule := re.fullmatch(r"\w+ should (.*)", message.replace(" is not ", " should be ", 1)):

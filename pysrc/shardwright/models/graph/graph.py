@@ -1,5 +1,6 @@
 """A model as layers in the order of its forward pass."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
@@ -87,7 +88,23 @@ class LayerGraph(Displayed):
 
     @cached_property
     def embeds_tokens(self) -> bool:
-        return any(layer.kind == Kind.EMBEDDING for layer in self.layers)
+        """Whether it looks up a sequence for each sample, and not just a label or positions."""
+        tables = (layer for layer in self.layers if layer.kind == Kind.EMBEDDING)
+        return any(own.per_sample and math.prod(own.output_shape[:-1]) > 1 for own in tables)
+
+    @cached_property
+    def mixing_layers(self) -> tuple[int, ...]:
+        """The positions of those whose sizes show that they mix samples, but for a final loss."""
+        feeds: list[bool] = []
+        for layer, readers in zip(reversed(self.layers), reversed(self.consumers), strict=True):
+            feeds.append(layer.per_sample or any(feeds[len(self) - 1 - at] for at in readers))
+        return tuple(
+            position
+            for position, layer in enumerate(self.layers)
+            if feeds[-1 - position]
+            and (layer.growth or not layer.per_sample)
+            and any(self.layers[at].per_sample for at in layer.inputs)
+        )
 
     @cached_property
     def flops(self) -> float:

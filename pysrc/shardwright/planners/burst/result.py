@@ -46,6 +46,12 @@ class BurstPlan(PricedPlan):
                 f"This plan breaks the limit of {self.amplification_limit:g}: layer {worst.id} "
                 f"({worst.name}) reaches {worst.amplification:.2f}. The bound is for that figure."
             )
+        mixing = (at for at in self.graph.mixing_layers if len(self.layers[at].ranks) > 1)
+        if (at := next(mixing, None)) is not None:
+            notes.append(
+                f"As {self.graph.layers[at].label} mixes samples, apply_burst refuses it on "
+                "several ranks. Give it one in the saved plan, or move it out of the module."
+            )
         return tuple(dict.fromkeys((*notes, *self.job.notes, *self._search_notes)))
 
     def frontier(self) -> tuple[FrontierPoint, ...]:
