@@ -341,8 +341,9 @@ class _Assembly:
                     self._drafts[last].extend("scratch", scratch.replace(made_before=age))
         # What lives only between two layers, as while a mask is built, may meet either's weights.
         for last, lives in brief.items():
+            fullest = _fullest(lives)
             for draft in self._drafts[max(last, 0) : last + 2]:
-                draft.extend("scratch", *_fullest(lives))
+                draft.extend("scratch", *fullest)
 
     def _place_backward_scratch(self) -> None:
         """A layer's step already counts a gradient for each input and parameter."""
