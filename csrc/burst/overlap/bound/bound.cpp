@@ -10,14 +10,11 @@ namespace {
 
 /// The host's shares in the blends that are tried. The bound changes fastest near 1.
 constexpr double hosts[] = {0, 0.3, 0.55, 0.75, 0.88, 0.96, 1};
-/// Their order. The two ends come first, as a large graph may have time for no more.
-constexpr std::size_t turns[] = {6, 0, 2, 3, 4, 5, 1};
+constexpr Index last_host = std::size(hosts) - 1;
 /// Branches side by side shorten the host's time most, and that is longest in backward. So blocks
 /// are tightened at these blends, each with more of the host than the one before.
 constexpr Blend ladder[] = {{0, 0},    {0, 0.3},  {0, 0.55}, {0, 0.7}, {0, 0.85},
                             {0.05, 1}, {0.25, 1}, {0.45, 1}, {0.7, 1}, {1, 1}};
-/// Where to start on it, and where if the untightened blocks were longest at the host's pace.
-constexpr Index middle_rung = 3, host_rung = 7;
 constexpr std::int64_t most_work = 400'000'000;
 
 /// To compare blends, and then for the best of them while the gap is above each one's.
@@ -25,6 +22,13 @@ constexpr Effort rough{4, 0.15};
 constexpr std::pair<Effort, double> closer[] = {
     {{24, 0.06}, 0.04}, {{96, 0.03}, 0.08}, {{256, 0.02}, 0.12}};
 constexpr std::int64_t most_rough_work = 100'000'000, most_closer_work = 160'000'000;
+
+/// Where to start on the ladder, from the untightened bounds: those at the two paces, and the blend
+/// with the highest.
+Index first_rung(Seconds on_device, Seconds on_host, Blend best) {
+    if (on_device > 0.75 * on_host || best.backward_host < 0.85) return 3;
+    return on_device > 0.4 * on_host ? 7 : 8;
+}
 
 /// For each edge, whether it skips no chain of tasks. Without the skips, a U-Net is a chain.
 std::vector<bool> without_skips(const Graph& graph) {
@@ -55,8 +59,9 @@ class Bounder {
           all_(step.graph.first_input(step.graph.tasks()), true) {}
 
     Seconds run() {
-        Blend blend = even(try_hosts());
-        climb(blend.backward_host > 0.85 ? host_rung : middle_rung);
+        const Seconds on_host = untightened(last_host), on_device = is_met() ? 0 : untightened(0);
+        Blend blend = even(best_host(on_host > on_device ? last_host : 0));
+        climb(first_rung(on_device, on_host, blend));
         if (!tightened_.empty()) {
             look_closer();
             blend = tightened_.begin()->second.relaxed.blend;
@@ -76,7 +81,7 @@ class Bounder {
     /// By their bounds, highest first.
     using Chains = std::multimap<Seconds, RelaxedChain, std::greater<>>;
 
-    static Blend even(std::size_t host) { return {hosts[host], hosts[host]}; }
+    static Blend even(Index host) { return {hosts[host], hosts[host]}; }
 
     bool is_met() const { return meets(known_, bound_); }
 
@@ -90,23 +95,27 @@ class Bounder {
         return own;
     }
 
-    /// Gives the place in `hosts` with the highest bound.
-    std::size_t try_hosts() {
-        Seconds found[std::size(hosts)] = {};
-        for (std::size_t turn = 0; turn < std::size(turns) && !is_met(); ++turn) {
-            if (turn >= 2 && work_.spent() > most_work) break;
-            found[turns[turn]] = take(chain(even(turns[turn]), Update::of_group, all_));
+    Seconds untightened(Index host) { return take(chain(even(host), Update::of_group, all_)); }
+
+    /// The bound is about concave in the blend, so this steps in from the higher end of `hosts` for
+    /// as long as it rises.
+    Index best_host(Index end) {
+        const Index step = end == 0 ? 1 : -1;
+        Index best = end;
+        for (; best + step != last_host - end; best += step) {
+            const Seconds highest = bound_;
+            if (is_met() || work_.spent() > most_work || untightened(best + step) <= highest) break;
         }
-        return std::ranges::max_element(found) - found;
+        return best;
     }
 
-    /// The bound is about concave in the blend, so this steps on for as long as it rises.
-    void climb(Index first_rung) {
+    /// Likewise along the ladder, with tightened blocks.
+    void climb(Index start) {
         const std::int64_t cap = std::min(work_.spent() + most_rough_work, most_work);
-        if (!rises_at(ladder[first_rung], cap)) return;
-        Index rung = first_rung;
+        if (!rises_at(ladder[start], cap)) return;
+        Index rung = start;
         while (rung + 1 < std::ssize(ladder) && rises_at(ladder[rung + 1], cap)) ++rung;
-        while (rung <= first_rung && rung > 0 && rises_at(ladder[rung - 1], cap)) --rung;
+        while (rung <= start && rung > 0 && rises_at(ladder[rung - 1], cap)) --rung;
     }
 
     /// Tightens a chain roughly, and gives whether it is the best so far.
