@@ -20,19 +20,34 @@ class Architecture(NamedTuple):
     sizes: dict[str, Any]
     inputs: Callable[[int], Inputs]
 
-    def build(self) -> Any:
-        kind = getattr(transformers, self.model)
-        config = kind.config_class(**self.sizes)
+    def config(self) -> Any:
+        config = getattr(transformers, self.model).config_class(**self.sizes)
         for part in (config, *(getattr(config, name) for name in config.sub_configs)):
             for name, value in part.to_dict().items():
                 if "drop" in name and isinstance(value, float):
                     setattr(part, name, 0.0)
             part.use_cache = False
-        return kind(config).train()
+        return config
+
+    def build(self) -> Any:
+        return getattr(transformers, self.model)(self.config()).train()
+
+    def attending(self, attention: str, tokens: int, vocab: int = VOCAB) -> "Architecture":
+        """A decoder that runs this `attention` setting. Padding is what takes SDPA off flash."""
+
+        def inputs(batch: int) -> Inputs:
+            text = _text(batch, tokens, vocab)
+            if attention == "efficient":
+                text["attention_mask"] = (torch.arange(tokens) < tokens - 1).repeat(batch, 1)
+            return text
+
+        kernel = "eager" if attention == "unfused" else "sdpa"
+        sizes = {"attn_implementation": kernel, "vocab_size": vocab}
+        return Architecture(self.model, self.sizes | sizes, inputs)
 
 
-def _text(batch: int) -> Inputs:
-    ids = torch.randint(3, VOCAB, (batch, TOKENS))
+def _text(batch: int, tokens: int = TOKENS, vocab: int = VOCAB) -> Inputs:
+    ids = torch.randint(3, vocab, (batch, tokens))
     return {"input_ids": ids, "labels": ids.clone()}
 
 
@@ -106,3 +121,25 @@ ARCHITECTURES = {
         "CLIPModel", {"text_config": _TEXT, "vision_config": _PATCHES, "projection_dim": 64}, _pairs
     ),
 }
+
+_EXPERTS = _DECODER | {"num_experts_per_tok": 2, "moe_intermediate_size": 96}
+DECODERS = {
+    **{name: ARCHITECTURES[name] for name in ("llama", "gemma2", "mixtral")},
+    "gpt2": Architecture("GPT2LMHeadModel", _TEXT, _text),
+    "mistral": Architecture("MistralForCausalLM", _DECODER, _text),
+    "qwen2": Architecture("Qwen2ForCausalLM", _DECODER | {"tie_word_embeddings": True}, _text),
+    "qwen3": Architecture("Qwen3ForCausalLM", _DECODER, _text),
+    "qwen3_moe": Architecture("Qwen3MoeForCausalLM", _EXPERTS | {"num_experts": 8}, _text),
+    "gemma": Architecture("GemmaForCausalLM", _DECODER, _text),
+    "gemma3": Architecture("Gemma3ForCausalLM", _DECODER, _text),
+    "phi3": Architecture("Phi3ForCausalLM", _DECODER, _text),
+    "glm4": Architecture("Glm4ForCausalLM", _DECODER, _text),
+    "granite": Architecture("GraniteForCausalLM", _DECODER, _text),
+    "starcoder2": Architecture("Starcoder2ForCausalLM", _DECODER, _text),
+    "gpt_neox": Architecture("GPTNeoXForCausalLM", _TEXT, _text),
+    "falcon": Architecture("FalconForCausalLM", _TEXT, _text),
+    "opt": Architecture(
+        "OPTForCausalLM", _TEXT | {"ffn_dim": 384, "word_embed_proj_dim": 128}, _text
+    ),
+}
+"""Those that are also planned from their configs."""

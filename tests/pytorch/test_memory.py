@@ -140,7 +140,8 @@ def test_shared_messages_peak_as_mem_tracker_says(name, batch, keep_gradients):
 )
 def test_a_searched_plan_stays_under_its_cap(name, gpus, precision, cap):
     """scripts/track_sharding.py runs the whole grid."""
-    (plan,) = track_sharding.searched_plans(ARCHITECTURES[name], gpus, precision, (cap,))
+    graph = track_sharding.captured(ARCHITECTURES[name], precision)
+    (plan,) = track_sharding.searched_plans(graph, gpus, precision, (cap,))
     measured = track_sharding.tracked_peak(ARCHITECTURES[name], plan)
     assert 0.97 * plan.peak_bytes < measured <= plan.peak_bytes <= plan.cap_bytes
 

@@ -43,7 +43,7 @@ def _only(name: str) -> Callable[[Row], float]:
 
 _ROLES: tuple[Role, ...] = (
     *("forward", "input_gradient", "weight_gradient", "launches"),
-    *("saved", "scores", "discarded", "logits", "gradient", "deferred"),
+    *("saved", "scores", "discarded", "logits", "common", "gradient", "deferred"),
     *("loss_forward_working", "loss_working"),
 )
 _MASKS: dict[str, tuple[Role, Callable[[Row], float]]] = {

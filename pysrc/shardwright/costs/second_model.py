@@ -48,7 +48,11 @@ def second_groups(own: Model, second: Model, kernels: Kernels) -> Iterator[list[
     routes = bool(own.cuts("experts"))
     for shares in _shares(own, second):
         yield [
-            group._replace(size=group.size * share, routed=group.routed and routes)
+            group._replace(
+                size=group.size * share,
+                routed=group.routed and routes,
+                matrices=tuple((rows, values * share) for rows, values in group.matrices),
+            )
             for at, share in shares.items()
             for group in unit_groups(second.units[at], kernels)
             if own.tied_embeddings or not group.tied

@@ -385,7 +385,10 @@ class StatePricer:
         shards, width = self.sharing.shards, self.value_bytes
         if not group.shapes:
             count = group.size.at(axes)
-            return _Counts(count, count / shards, count, count)
+            whole = count
+            if self.casts and self._job.framework.behaviour.plain_ops:
+                whole = count + sum(-rows % shards * values for rows, values in group.matrices)
+            return _Counts(whole, whole / shards, count, whole)
         own = [-(-rows // shards) * (values // rows) for rows, values in group.shapes]
         kept = min(widths.shard, FP32_BYTES)
         return _Counts(

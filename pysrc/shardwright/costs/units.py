@@ -1,21 +1,24 @@
 """What a model's units cost one GPU, for many layouts at once."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import numpy as np
 
+from shardwright.costs.eager_peaks import block_peaks
 from shardwright.costs.op_prices import TRAFFIC, Pricing, unit_totals
 from shardwright.costs.ops import Numbers
 from shardwright.job.framework import RECOMPUTE, Recompute
 from shardwright.models.model import Model, Unit
-from shardwright.models.parts import Kernels
+from shardwright.models.parts import Kernels, Norm, Part
+from shardwright.models.parts.norm import FORMS
+from shardwright.models.parts.ops import FP32_BYTES, INDEX_BYTES
 from shardwright.models.parts.sizes import tower_share
 from shardwright.models.parts.table import placed
 from shardwright.models.parts.tuning import Tuning
 
-TOKEN_BYTES = 2 * 8
+TOKEN_BYTES = 2 * INDEX_BYTES
 """An id and a label."""
 
 
@@ -96,7 +99,7 @@ def price_units(
     for index, unit in enumerate(model.units):
         key = (unit.tokens == "encoder", unit.tower_tp, unit.tuning)
         alike.setdefault(key, {})[index] = unit
-    costs = {}
+    costs, common = {}, []
     for (encodes, tower_tp, tuning), units in alike.items():
         tuned = pricing._replace(kernels=pricing.kernels._replace(tuning=tuning))
         if not tuning.trains:  # measured times are those of blocks that train
@@ -108,11 +111,18 @@ def price_units(
             own_pricing = own_pricing._replace(op_times=None)
         idle = encodes and model.encoder_tokens == 0
         parts = [list(placed(unit.parts, unit.length(None, None))) for unit in units.values()]
-        all_totals = unit_totals(parts, own_axes, own_pricing)
-        for (index, unit), totals in zip(units.items(), all_totals, strict=True):
+        is_eager = tuned.kernels.plain_norms and tuning.trains and not (idle or forward_only)
+        alone = list(dict.fromkeys(each for own in parts for each in own)) * is_eager
+        all_totals = list(unit_totals([*parts, *([each] for each in alone)], own_axes, own_pricing))
+        of_part = dict(zip(alone, all_totals[len(parts) :], strict=True))
+        for (index, unit), own, totals in zip(units.items(), parts, all_totals, strict=False):
             totals = {name: 0 * value for name, value in totals.items()} if idle else totals
-            added = _UnitTotals(unit, index, totals, axes, tuned.kernels)
+            in_turn = [(each.part, of_part[each]) for each in own if is_eager and index >= 2]
+            added = _UnitTotals(unit, index, totals, axes, tuned.kernels, in_turn)
             costs[index] = added.inference() if forward_only else added.as_tuned()
+            common.append(totals["common"])
+    if pricing.kernels.plain_ops:  # no recomputation frees these
+        costs[0] = replace(costs[0], inputs=costs[0].inputs + sum(common))
     return [costs[index] for index in sorted(costs)]
 
 
@@ -128,9 +138,16 @@ def _in_tower(
 
 class _UnitTotals:
     def __init__(
-        self, unit: Unit, index: int, totals: Mapping[str, Any], axes: Any, kernels: Kernels
+        self,
+        unit: Unit,
+        index: int,
+        totals: Mapping[str, Any],
+        axes: Any,
+        kernels: Kernels,
+        in_turn: Sequence[tuple[Part, Mapping[str, Any]]],
     ) -> None:
-        self._kernels = kernels
+        """`in_turn` has each part's totals, for a block that trains in plain PyTorch ops."""
+        self._kernels, self._in_turn = kernels, in_turn
         value_bytes, self._backward = kernels.value_bytes, unit.tuning.backward
         if unit.tuning.wide_stream:
             value_bytes = value_bytes + kernels.stream_widening.at(axes)
@@ -218,6 +235,32 @@ class _UnitTotals:
         seconds, launches = seconds + t["core_forward"], launches + t["core_launches"]
         return seconds, launches, t["redone_expert"], kept - t["scores"]
 
+    def _all_at_once(self, kept: Numbers) -> tuple[Numbers, Numbers]:
+        """The bytes above `kept` in each pass, if the largest op runs while all else is saved."""
+        t = self._totals
+        working = t["largest_working"] + t["largest_unpacked"] + np.maximum(t["saved"] - kept, 0)
+        working = working + self._in_recompute()
+        in_forward = np.minimum(self._held_in_inference - kept, working)
+        if self._kernels.tuning.adapters:
+            in_adapter = t["largest_forward_working"] + 2 * self._stream
+            in_forward = np.maximum(in_forward, in_adapter)
+            working = working + self._axes["retained_inputs"] * self._retained_input()
+        # The unit's whole gradient is counted on top, but the peak comes with its first product.
+        unwritten = (t["gradient"] - t["largest_gradient"]) * (1 - self._axes["adds_gradients"])
+        return in_forward, working - unwritten
+
+    def _part_by_part(self, kept: Numbers) -> tuple[Numbers, Numbers]:
+        kernels, (first, _) = self._kernels, self._in_turn[0]
+        width = kernels.value_bytes + kernels.stream_widening.at(self._axes)
+        writes = 1 - self._axes["adds_gradients"]
+        peaks = block_peaks(self._in_turn, kernels, self._stream / width, writes)
+        is_checkpointed = self._recompute == RECOMPUTE.index("full")
+        # A norm that is written out saves an fp32 copy, so a 16-bit input is held beside it.
+        copies = isinstance(first, Norm) and not FORMS[first.form].one_kernel
+        beside = self._stream * (is_checkpointed & copies & (width < FP32_BYTES))
+        forward = np.where(is_checkpointed, peaks.checkpointed_forward, peaks.forward)
+        return forward - kept, peaks.backward + beside - kept
+
     def training(self) -> UnitCost:
         t, found = self._totals, self._under("none")
         if np.any(self._recompute):
@@ -226,16 +269,7 @@ class _UnitTotals:
                     pairs = zip(self._under(mode), found, strict=True)
                     found = tuple(np.where(chosen, *two) for two in pairs)
         redone_s, redone_launches, redone_expert_s, saved = found
-        working = t["largest_working"] + t["largest_unpacked"] + np.maximum(t["saved"] - saved, 0)
-        working = working + self._in_recompute()
-        in_forward = np.minimum(self._held_in_inference - saved, working)
-        if self._kernels.tuning.adapters:
-            in_adapter = t["largest_forward_working"] + 2 * self._stream
-            in_forward = np.maximum(in_forward, in_adapter)
-        if self._kernels.tuning.adapters:
-            working = working + self._axes["retained_inputs"] * self._retained_input()
-        # The unit's whole gradient is counted on top, but the peak comes with its first product.
-        unwritten = (t["gradient"] - t["largest_gradient"]) * (1 - self._axes["adds_gradients"])
+        in_forward, working = (self._part_by_part if self._in_turn else self._all_at_once)(saved)
         working = working + t["largest_gradient"] * self._axes["loose_gradients"]
         if self._has_own_graph:  # its output stays in the graph's pool, and the next one copies it
             saved = saved + self._stream
@@ -253,6 +287,6 @@ class _UnitTotals:
             forward_working=np.maximum(in_forward, self._carried),
             outer_forward_working=t["loss_forward_working"],
             outer_working=t["loss_working"],
-            working=np.maximum(working - unwritten, 0),
+            working=np.maximum(working, 0),
             carried=self._carried * (not self._is_embedding),
         )

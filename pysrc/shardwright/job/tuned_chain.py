@@ -38,6 +38,7 @@ def kernels_of(recipe: Recipe, behaviour: Behaviour) -> Kernels:
         deterministic=recipe.deterministic,
         recomputed=recipe.recomputed_modules,
         graphed=recipe.graphed,
+        masked_attention=behaviour.plain_ops and recipe.attention == "efficient",
     )
 
 

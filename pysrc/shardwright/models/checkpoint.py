@@ -15,6 +15,8 @@ NO_FLASH = {
     *("llama4", "llama4_text", "bloom", "deepseek_v32", "glm_moe_dsa", "deepseek_v4", "gemma3"),
     "step3p7",
 }
+ALWAYS_MASKED = {"falcon"}
+"""These give SDPA a mask even where it needs none."""
 DOUBLED_RANK = {
     *("mixtral", "minimax_m2", "olmoe", "flex_olmo", "hunyuan_v1_moe", "qwen2_moe", "qwen3_moe"),
     *("ernie4_5_moe", "deepseek_v2", "deepseek_v3", "deepseek_v32", "sarvam_mla", "glm4_moe"),
@@ -37,6 +39,11 @@ class Checkpoint:
     @property
     def has_sdpa(self) -> bool:
         return self.model_type not in NO_SDPA
+
+    @property
+    def usual_attention(self) -> str:
+        """The `attn_implementation` that transformers picks."""
+        return "sdpa" if self.has_sdpa else "eager"
 
     @property
     def has_flash(self) -> bool:

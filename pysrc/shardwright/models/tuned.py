@@ -40,11 +40,14 @@ def unit_groups(unit: Unit, kernels: Kernels) -> tuple[ParameterGroup, ...]:
         return _tower_groups(unit, unit.tower_tp, kernels)
     joined: dict[tuple[Any, ...], ParameterGroup] = {}
     for group in (group for part in unit.parts for group in _part_groups(part, kernels)):
-        if other := joined.get(group[2:]):
+        kind = group._replace(matrices=())[2:]
+        if other := joined.get(kind):
             group = group._replace(
-                size=other.size + group.size, multiplied=other.multiplied + group.multiplied
+                size=other.size + group.size,
+                multiplied=other.multiplied + group.multiplied,
+                matrices=other.matrices + group.matrices,
             )
-        joined[group[2:]] = group
+        joined[kind] = group
     return tuple(joined.values())
 
 
@@ -112,6 +115,8 @@ def _part_groups(part: Part, kernels: Kernels) -> Iterator[ParameterGroup]:
     if tuning == Tuning():
         yield from groups
         return
+    if any(row.role == "packed" for row in _rows(part, kernels)):  # such a weight is stored flat
+        groups = [group._replace(matrices=()) for group in groups]
     has_table = isinstance(part, Embedding | Head) and not isinstance(part, LookaheadHead)
     for at, group in enumerate(groups):
         is_table = group.tied or (has_table and at == 0)

@@ -73,7 +73,9 @@ family("ministral", "MinistralForCausalLM", MISTRAL, (4096, 32, 32, 32000, 14336
 family("ministral3", "Ministral3ForCausalLM", MISTRAL, (4096, 34, 32, 131072, 14336, 8, 128))
 _FUSED_MLP = mlp(fused_gate=True)
 _MODEL = Decoder(
-    attention(window=window(), fused_qkv=True), _FUSED_MLP, dropout=flag("resid_pdrop")
+    attention(window=window(), fused_qkv=True, joined_queries=True),
+    _FUSED_MLP,
+    dropout=flag("resid_pdrop"),
 )
 family("phi3", "Phi3ForCausalLM", _MODEL, (3072, 32, 32, 32064, 8192))
 
@@ -99,7 +101,7 @@ _SMOL = attention(BIAS, rotary=has_rope, window=qwen_window(when(has_rope, False
 _MODEL = LLAMA.but(attention=_SMOL, ignores="max_window_layers")
 family("smollm3", "SmolLM3ForCausalLM", _MODEL, (2048, 36, 16, 128256, 11008, 4), **TIED)
 
-_GLM = Decoder(attention(qkv_bias=BIAS), _FUSED_MLP)
+_GLM = Decoder(attention(qkv_bias=BIAS, joined_queries=True), _FUSED_MLP)
 _GLM_SIZES = (4096, 40, 32, 151552, 13696, 2, 128)
 family("glm", "GlmForCausalLM", _GLM, _GLM_SIZES, attention_bias=True)
 family("glm4", "Glm4ForCausalLM", _GLM.but(norms=(2, 2)), _GLM_SIZES, attention_bias=True)
@@ -136,7 +138,8 @@ family("cohere2", "Cohere2ForCausalLM", _COHERE2, _COHERE_SIZES, **TIED, **PATTE
 _UNGATED = LLAMA.but(feed_forward=mlp(gated=False, bias=MLP_BIAS))
 family("arcee", "ArceeForCausalLM", _UNGATED, (2560, 32, 32, 32000, 18432))
 _MODEL = _UNGATED.but(norm="layer")
-family("nemotron", "NemotronForCausalLM", _MODEL, (6144, 32, 48, 256000, 24576))
+_JOINED = _MODEL.but(attention=attention(BIAS, joined_queries=True))
+family("nemotron", "NemotronForCausalLM", _JOINED, (6144, 32, 48, 256000, 24576))
 family(
     "jais2",
     "Jais2ForCausalLM",

@@ -38,9 +38,10 @@ family("gemma", "GemmaForCausalLM", _GEMMA, (3072, 28, 16, 256000, 24576, 16, 25
 
 _SIZES, _DEFAULTS = (
     (2304, 26, 8, 256000, 9216, 4, 256),
-    TIED | WINDOW | {"final_logit_softcapping": 30},
+    TIED | WINDOW | {"final_logit_softcapping": 30, "attn_logit_softcapping": 50},
 )
-_VAULT = _GEMMA.but(attention=attention(BIAS, window=window(not_every(2))))
+_CAPPED = attention(BIAS, window=window(not_every(2)), softcap=flag("attn_logit_softcapping"))
+_VAULT = _GEMMA.but(attention=_CAPPED)
 family("vaultgemma", "VaultGemmaForCausalLM", _VAULT, _SIZES, **_DEFAULTS)
 family("gemma2", "Gemma2ForCausalLM", _VAULT.but(norms=(2, 2)), _SIZES, **_DEFAULTS)
 

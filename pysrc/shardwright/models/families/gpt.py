@@ -61,7 +61,7 @@ def _gpt2(**fields: Any) -> Decoder:
 
 
 _GPT2: dict[str, Any] = TIED | {"n_positions": 1024, "attn_pdrop": 0.1, "resid_pdrop": 0.1}
-_MODEL = _gpt2(rotary=False, fused_qkv=True).but(embedding=_positions())
+_MODEL = _gpt2(rotary=False, fused_qkv=True, fp32_softmax=False).but(embedding=_positions())
 family(
     "gpt2 gpt-sw3",
     "GPT2LMHeadModel",
@@ -91,7 +91,7 @@ family(
 )
 
 _MODEL = Decoder(
-    _attention(BIAS, fused_qkv=True),
+    _attention(BIAS, fused_qkv=True, joined_queries=True),
     _mlp("intermediate_size"),
     "layer",
     dropout=_HIDDEN_DROPOUT,
@@ -107,6 +107,7 @@ family(
 )
 
 _QK_NORM: dict[str, Any] = {"qk_norm": flag("qk_layernorm"), "qk_norm_form": "layer"}
+_QK_NORM |= {"joined_queries": True}
 _MODEL = _MODEL.but(attention=_attention(**_QK_NORM, fused_qkv=True), places=_BEFORE)
 family(
     "persimmon", "PersimmonForCausalLM", _MODEL, (4096, 36, 64, 262144, 16384), qk_layernorm=True

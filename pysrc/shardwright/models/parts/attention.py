@@ -9,9 +9,17 @@ from pydantic import model_validator
 from shardwright.errors import InputError
 from shardwright.files.checked import Count
 from shardwright.models.parts.attention_core import Core, seen_keys, write_core
-from shardwright.models.parts.norm import FORMS, NormForm, write_norm
+from shardwright.models.parts.norm import FORMS, NormForm, save_statistics, write_norm
 from shardwright.models.parts.ops import FP32_BYTES, Branch, Kernels, Ops
-from shardwright.models.parts.part import Cuts, ParameterGroup, Parameters, Part, Width, WidthOrZero
+from shardwright.models.parts.part import (
+    Cuts,
+    Matrices,
+    ParameterGroup,
+    Parameters,
+    Part,
+    Width,
+    WidthOrZero,
+)
 from shardwright.models.parts.sizes import CP, TP, Size, as_size, is_split
 
 
@@ -44,6 +52,10 @@ class Attention(Part):
     """Queries, keys and values come from one product even in eager PyTorch."""
     fp32_softmax: bool = True
     """In eager PyTorch, with unfused attention."""
+    softcap: bool = False
+    """The scores pass through a tanh."""
+    joined_queries: bool = False
+    """Eager PyTorch joins their rotated part to the rest, which lays them out head by head."""
 
     @model_validator(mode="after")
     def _heads_form_groups(self) -> Self:
@@ -73,6 +85,12 @@ class Attention(Part):
         kind = {"window": self.window is not None, "latent": isinstance(self, LatentAttention)}
         return Cuts(heads=self.heads, kv_heads=self.kv_heads, sinks=self.sinks, **kind)
 
+    @property
+    def matrices(self) -> Matrices:
+        rows = [self.heads * self.head_dim, *(self.kv_heads * own for own in self._kv_widths)]
+        projections = ((own, self.hidden) for own in ([sum(rows)] if self.fused_qkv else rows))
+        return (*projections, (self.hidden, self.heads * self.value_dim))
+
     def groups(self, kernels: Kernels) -> Iterator[ParameterGroup]:
         yield from super().groups(kernels)
         spare = self._projected_kv_heads(kernels) - self.kv_heads / TP
@@ -88,8 +106,10 @@ class Attention(Part):
         products = self._project(ops, heads, kv_heads)
         mask = (self.window, self.dropout, self.chunk, self.causal)
         core = Core(heads, kv_heads, self.key_dim, self.value_dim, *mask)
-        write_core(ops, core._replace(fp32_softmax=self.fp32_softmax))
+        write_core(ops, core._replace(fp32_softmax=self.fp32_softmax, softcap=self.softcap))
         outputs = ops.tokens * heads * self.value_dim
+        if self.joined_queries and ops.kernels.plain_ops and ops.kernels.attention == "flash":
+            ops.save("attention", outputs)  # laid out as the queries, so the projection copies it
         if self._gates:
             products += ops.linear("qkv", ops.tokens, self.hidden, heads * self._gates)
             ops.elementwise("attention_out", 3 * outputs, 5 * outputs, launches=2)
@@ -138,12 +158,17 @@ class Attention(Part):
         plain, keyed = ops.kernels.plain_ops, ops.tokens * sum(widths[:2], as_size(0))
         for width in widths[:2] if self.qk_norm else ():
             write_norm(ops, "qkv", ops.tokens * width, self.qk_norm_form)
+            rows = ops.tokens * width / self.head_dim
+            save_statistics(ops, "qkv", rows, self.head_dim, self.qk_norm_form)
+        if self.rotary and plain:  # the cosines and the sines
+            ops.count("common", "qkv", 2 * ops.seq_len * self.head_dim * ops.value_bytes)
         if self.rotary and ops.kernels.plain_norms:
             # Each is multiplied twice, half negated, joined and added.
             ops.elementwise("qkv", 10 * keyed, 8 * keyed, launches=10)
         elif self.rotary:
             ops.elementwise("qkv", 2 * keyed, 2 * keyed, launches=2)
         as_views = plain and self.fused_qkv and ops.kernels.attention == "flash"
+        as_views &= not (ops.kernels.masked_attention and self.kv_heads < self.heads)  # repeated
         if as_views and self.rotary and not self.qk_norm:
             ops.save("qkv", keyed)  # the values are a view, which keeps the unrotated rest
         if ops.kernels.transformer_engine:
@@ -178,6 +203,16 @@ class LatentAttention(Attention):
     @property
     def key_dim(self) -> int:
         return self.head_dim + self.rope_head_dim
+
+    @property
+    def matrices(self) -> Matrices:
+        return (
+            (self.q_lora_rank, self.hidden),
+            (self.kv_lora_rank + self.rope_head_dim, self.hidden),
+            (self.heads * self.key_dim, self.q_lora_rank or self.hidden),
+            (self.heads * (self.head_dim + self.value_dim), self.kv_lora_rank),
+            (self.hidden, self.heads * self.value_dim),
+        )
 
     def _projection_parameters(self) -> Parameters:
         ranks = self.q_lora_rank + self.kv_lora_rank

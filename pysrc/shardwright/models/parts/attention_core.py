@@ -30,6 +30,7 @@ class Core(NamedTuple):
     source_len: Size | None = None
     """Keys in each sample, where they are not the queries' own tokens."""
     fp32_softmax: bool = True
+    softcap: bool = False
 
 
 def mean_keys(seq_len: Any, window: int | None) -> Any:
@@ -75,6 +76,8 @@ def write_core(ops: Ops, core: Core) -> None:
     else:
         _unfused(ops, core)
     own_rows = range(first, len(ops.rows))
+    if ops.kernels.plain_ops and (ops.kernels.attention != "flash" or ops.kernels.masked_attention):
+        _save_mask(ops, core)
 
     moved = queries + keys_and_values + outputs
     merged_bytes = outputs * (ops.value_bytes + 2 * FP32_BYTES)
@@ -95,6 +98,18 @@ def write_core(ops: Ops, core: Core) -> None:
     ops.count("launches", "context", 4 * swaps + 2 * hops + 2 * _GATHERS)
     ops.save("context", outputs * swaps)  # kept in both arrangements
     _gather_keys(ops, keys_and_values * CP)
+
+
+def _save_mask(ops: Ops, core: Core) -> None:
+    """With a mask of every query against every key, each head gets its own keys and values."""
+    repeated = (core.heads - core.kv_heads) * (core.key_dim + core.value_dim)
+    ops.save("attention", ops.tokens * repeated)
+    pairs = ops.tokens * (core.source_len or ops.seq_len)
+    if ops.kernels.masked_attention:  # each call turns the booleans into a bias
+        ops.count("common", "attention", pairs * MASK_BYTES)
+        ops.save("attention", pairs)
+    else:
+        ops.count("common", "attention", pairs * ops.value_bytes)
 
 
 def _gather_keys(ops: Ops, values: Size) -> None:
@@ -148,11 +163,11 @@ def _unfused(ops: Ops, core: Core) -> None:
         ops.add("stream", role, "attention", moved)
     ops.count("launches", "attention", 5 + core.dropout + 5 * apart)
     kept = width + core.dropout * (width + MASK_BYTES)
-    if ops.kernels.plain_ops and core.fp32_softmax:
-        kept = max(kept, FP32_BYTES + width * (width < FP32_BYTES) + core.dropout * MASK_BYTES)
-    if ops.kernels.plain_ops:  # each head gets its own keys and values
-        repeated = (core.heads - core.kv_heads) * (core.key_dim + core.value_dim)
-        ops.save("attention", ops.tokens * repeated)
+    widens = ops.kernels.plain_ops and core.fp32_softmax and width < FP32_BYTES
+    if widens:
+        kept = FP32_BYTES + width + core.dropout * MASK_BYTES
+    kept += width * (core.softcap and ops.kernels.plain_ops)
     ops.save("attention", scores, kept)
     ops.count("scores", "attention", scores * kept)
-    ops.needs(2 * scores)
+    # Softmax has two gradients. In fp32, they come once its 16-bit copy has been freed.
+    ops.needs((2 + widens) * scores)

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from shardwright.models.parts.norm import FORMS, Norm, NormForm, write_norm
-from shardwright.models.parts.ops import FP32_BYTES, Kernels, Ops
+from shardwright.models.parts.norm import FORMS, Norm, NormForm, save_statistics, write_norm
+from shardwright.models.parts.ops import FP32_BYTES, INDEX_BYTES, Kernels, Ops
 from shardwright.models.parts.part import ParameterGroup, Parameters, Part, Width, WidthOrZero
 from shardwright.models.parts.sizes import SEQUENCE_SHARDS, TP, Amount, Size, is_split
 
@@ -27,7 +27,9 @@ class Embedding(Part):
         return Parameters(self.vocab * self.hidden, self.positions * self.hidden)
 
     def groups(self, kernels: Kernels) -> Iterator[ParameterGroup]:
-        yield ParameterGroup((own_vocab(self.vocab, kernels) + self.positions) * self.hidden)
+        size = (own_vocab(self.vocab, kernels) + self.positions) * self.hidden
+        tables = ((self.vocab, self.hidden), (self.positions, self.hidden))
+        yield ParameterGroup(size, matrices=tables)
 
     def flops_per_token(self, seq_len: Any) -> Any:
         return 0.0
@@ -35,6 +37,8 @@ class Embedding(Part):
     def write(self, ops: Ops) -> None:
         values = ops.tokens * self.hidden
         ops.elementwise("embedding", 2 * values, 2 * values, launches=4)
+        if ops.kernels.plain_ops:  # the positions
+            ops.count("common", "embedding", ops.seq_len * INDEX_BYTES)
         # The gradient is dense: a table of zeros is written, then added to the running sum.
         moved = ops.value_bytes + (ops.value_bytes + 2 * FP32_BYTES) * Size.axis("adds_gradients")
         table = own_vocab(self.vocab, ops.kernels) * self.hidden
@@ -61,7 +65,8 @@ class Head(Part):
 
     def groups(self, kernels: Kernels) -> Iterator[ParameterGroup]:
         table = own_vocab(self.vocab, kernels) * self.hidden
-        yield ParameterGroup(table, multiplied=table, tied=self.tied)
+        matrices = ((self.vocab, self.hidden),)
+        yield ParameterGroup(table, multiplied=table, tied=self.tied, matrices=matrices)
         yield ParameterGroup(self.bias * self.vocab / TP + self.parameters.replicated)
 
     def flops_per_token(self, seq_len: Any) -> Any:
@@ -76,6 +81,7 @@ class Head(Part):
         """Returns the bytes that the loss holds at each pass's peak, above what it saves."""
         columns, width = own_vocab(self.vocab, ops.kernels), ops.value_bytes
         write_norm(ops, "head", ops.own_tokens * self.hidden, self.norm)
+        save_statistics(ops, "head", ops.own_tokens, self.hidden, self.norm)
         ops.save_input("head", ops.own_tokens * self.hidden)
         ops.save_gathered("head", self.hidden)
         products = ops.linear("head", ops.tokens, self.hidden, columns, full_precision=True)
@@ -99,6 +105,8 @@ class Head(Part):
             ops.add("stream", role, "loss", logits * traffic / 2)
         ops.count("launches", "loss", 8)
         ops.count("logits", "loss", logits * kept)
+        if ops.kernels.plain_ops:  # the labels, padded and then shifted
+            ops.save("loss", 2 * ops.tokens, INDEX_BYTES)
         if self.softcap and ops.kernels.plain_ops and ops.kernels.loss == "plain":
             ops.elementwise("loss", 6 * logits, 7 * logits, launches=3)
             ops.count("logits", "loss", logits * width)
@@ -106,7 +114,10 @@ class Head(Part):
         rows = ops.tokens + is_split(SEQUENCE_SHARDS) * (ops.tokens + ops.own_tokens)
         ops.needs(rows * self.hidden + logits / chunks)
         # Forward has the 16-bit logits where backward has one more gradient in fp32.
-        in_forward = Size.of(np.maximum, peak - kept - (FP32_BYTES - width) / chunks, 0)
+        spared = FP32_BYTES - width
+        if ops.kernels.plain_ops and ops.kernels.loss == "plain" and width == FP32_BYTES:
+            spared = FP32_BYTES  # the cast makes no copy
+        in_forward = Size.of(np.maximum, peak - kept - spared / chunks, 0)
         return logits * in_forward, logits * Size.of(np.maximum, peak - kept, 0)
 
     def _fused_with_product(self, ops: Ops, columns: Size) -> tuple[Size, Size]:

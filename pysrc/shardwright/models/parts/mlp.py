@@ -7,8 +7,16 @@ from pydantic import Field, model_validator
 
 from shardwright.errors import InputError
 from shardwright.models.parts.dispatch import Routed, buffered_tokens, write_dispatch, write_waiting
-from shardwright.models.parts.ops import FP32_BYTES, Branch, Kernels, Ops, Targets
-from shardwright.models.parts.part import Cuts, ParameterGroup, Parameters, Part, Width, WidthOrZero
+from shardwright.models.parts.ops import FP32_BYTES, INDEX_BYTES, Branch, Kernels, Ops, Targets
+from shardwright.models.parts.part import (
+    Cuts,
+    Matrices,
+    ParameterGroup,
+    Parameters,
+    Part,
+    Width,
+    WidthOrZero,
+)
 from shardwright.models.parts.sizes import EP, EXPERT_TP, TP, Amount, Size, is_split
 
 ActivationTensors = Annotated[float, Field(ge=-1, le=16)]
@@ -42,6 +50,11 @@ class Mlp(Part):
     def cuts(self) -> Cuts:
         return Cuts(width=self.ffn)
 
+    @property
+    def matrices(self) -> Matrices:
+        first = [2 * self.ffn] if self.fused_gate else [self.ffn] * (1 + self.gated)
+        return (*((rows, self.hidden) for rows in first), (self.hidden, self.ffn))
+
     def write(self, ops: Ops) -> None:
         shared = ops.branch == "experts"
         with ops.checkpoint("moe" * shared), ops.checkpoint("shared_experts" if shared else "mlp"):
@@ -70,6 +83,8 @@ class Mlp(Part):
             ops.save_operand(activation, inner)
         # The last product's input is freed when its gradient is made, if it was saved at all.
         working = (inputs + (not ops.keeps_input("down"))) * inner / ops.calls(name, count)
+        if plain and self.activation_tensors and not self.gated:
+            working += inner / ops.calls(name, count)  # ReLU's output stays; the others branch
         if name == "experts" and plain and ops.kernels.runs_peft:
             working -= 2 * count * rows * self.hidden  # the saved outputs have been freed by then
         ops.needs(working)
@@ -118,10 +133,18 @@ class RoutedExperts(Mlp):
     def cuts(self) -> Cuts:
         return Cuts(experts=self.count, expert_width=self.ffn, expert_bias=self.bias)
 
+    @property
+    def matrices(self) -> Matrices:
+        return ((self.count, self.hidden),)  # the router
+
     def groups(self, kernels: Kernels) -> Iterator[ParameterGroup]:
         yield from super().groups(kernels)
         one = self.parameters.routed / self.count / EXPERT_TP
-        yield ParameterGroup(self.count / EP * one, multiplied=one, quantised=True, routed=True)
+        # A grouped kernel reads tensors that have an expert in each row.
+        stacked = ((self.count, self.parameters.routed / self.count),) * kernels.grouped_gemm
+        yield ParameterGroup(
+            self.count / EP * one, multiplied=one, quantised=True, routed=True, matrices=stacked
+        )
 
     def flops_per_token(self, seq_len: Any) -> Any:
         used = self.parameters.routed * self.top_k / self.count
@@ -142,6 +165,9 @@ class RoutedExperts(Mlp):
         ops.save_operand("routing", rows * hidden)
         if ops.kernels.plain_ops:  # unsorting and weighting the outputs each save them
             ops.save("routing", (2 * arriving + self.shared_gate * tokens) * hidden)
+            # Each choice has its expert, its token, its place, and its weight twice.
+            ops.save("routing", arriving, 3 * INDEX_BYTES + 2 * FP32_BYTES)
+            ops.save("router", tokens, FP32_BYTES)  # the sum of a token's weights
             ops.save("router", self.fp32_router * tokens * hidden, FP32_BYTES)
         for _ in ("dispatched", "combined"):
             ops.count("output", "expert", rows * hidden * ops.value_bytes * is_split(EP))

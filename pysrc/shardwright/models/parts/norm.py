@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from shardwright.models.parts.ops import FP32_BYTES, MASK_BYTES, Ops
+from shardwright.models.parts.ops import FP32_BYTES, MASK_BYTES, Kernels, Ops
 from shardwright.models.parts.part import Parameters, Part, Width
 from shardwright.models.parts.sizes import Amount, Size
 
@@ -31,6 +31,8 @@ FORMS: dict[NormForm, _Form] = {
     "layer_unweighted": _Form(0, True, 1),  # OLMo's, in fp32
     "layer_fp32": _Form(1, False, 3),  # Cohere's: no bias, and written out op by op
 }
+_RMS_BACKWARD_BYTES = 6 * FP32_BYTES
+"""The input, its gradient through the scaling, and four steps of that through the square."""
 
 
 def write_norm(ops: Ops, module: str, values: Amount, form: NormForm) -> None:
@@ -42,6 +44,29 @@ def write_norm(ops: Ops, module: str, values: Amount, form: NormForm) -> None:
         usual += ops.kernels.stream_widening * (module != "qkv" and not frozen)
         copies -= frozen * weights
         ops.count("saved", module, values * (copies * FP32_BYTES - usual))
+
+
+class NormBytes(NamedTuple):
+    """For each value. The peaks include what is saved."""
+
+    saved: float
+    forward: float
+    backward: float
+
+
+def norm_bytes(form: NormForm, kernels: Kernels) -> NormBytes:
+    width, (_, one_kernel, copies) = kernels.value_bytes, FORMS[form]
+    if not kernels.plain_norms or (one_kernel and not copies):
+        return NormBytes(2 * width, 2 * width, 3 * width)
+    saved = copies * FP32_BYTES or FP32_BYTES + width
+    return NormBytes(saved + width, saved + FP32_BYTES + 2 * width, _RMS_BACKWARD_BYTES)
+
+
+def save_statistics(ops: Ops, module: str, rows: Amount, width: int, form: NormForm) -> None:
+    """Eager PyTorch keeps each row's scale, a layer norm's mean, and Gemma's 1 + weight."""
+    if ops.kernels.plain_norms:
+        values = rows * (1 + form.startswith("layer")) + width * (form == "rms_fp32")
+        ops.save(module, values, FP32_BYTES)
 
 
 class Norm(Part):
@@ -71,6 +96,7 @@ class Norm(Part):
         with ops.checkpoint(name, inputs=values * self.count):
             for _ in range(self.count):
                 write_norm(ops, self.module, values, self.form)
+                save_statistics(ops, self.module, ops.own_tokens, self.hidden, self.form)
             (ops.save_input if apart else ops.save_operand)(self.module, outputs)
             # A product that hides its gather keeps only its own share.
             plainly = 1 - Size.of(np.sign, Size.axis("tp_overlap"))

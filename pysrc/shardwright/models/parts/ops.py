@@ -51,6 +51,7 @@ Role: TypeAlias = Literal[
     "scores",  # those of the saved bytes that recomputing attention's core frees
     "discarded",  # those that `recompute_modules` frees
     "logits",
+    "common",  # made once in a pass, for all the blocks of one kind
     "output",  # of a matrix product
     "gradient",  # of its weight
     "deferred",  # the inputs and output gradients that a weight gradient needs
@@ -72,6 +73,7 @@ Branch: TypeAlias = Literal["other", "latent_attention", "mlp", "experts"]
 
 MASK_BYTES = 1
 FP32_BYTES = 4
+INDEX_BYTES = 8
 _SCALE_BYTES = {"blockwise": FP32_BYTES / 128, "mxfp8": 1 / 32, "nvfp4": 1 / 16}
 """For each value."""
 
@@ -109,6 +111,8 @@ class Kernels(NamedTuple):
     graphed: frozenset[str] = frozenset()
     """These two hold the words of `recompute_modules` and `cuda_graphs`."""
     tuning: Tuning = Tuning()
+    masked_attention: bool = False
+    """Fused attention reads a whole mask, which is when PyTorch picks its efficient kernel."""
 
     @property
     def quantised(self) -> bool:

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator
-from typing import Annotated, Any, ClassVar, NamedTuple, Self
+from typing import Annotated, Any, ClassVar, NamedTuple, Self, TypeAlias
 
 from pydantic import Field, model_validator
 
@@ -14,6 +14,9 @@ from shardwright.models.storage import Storage
 
 Width = Annotated[int, Field(ge=1, le=1 << 24)]
 WidthOrZero = Annotated[int, Field(ge=0, le=1 << 24)]
+
+Matrices: TypeAlias = tuple[tuple[int, float], ...]
+"""The rows of each, and the values in a row."""
 
 
 class Parameters(NamedTuple):
@@ -45,6 +48,8 @@ class ParameterGroup(NamedTuple):
     """Each tensor's rows and values, where they are known."""
     storage: Storage | None = None
     """Of frozen weights and of adapters. None is the recipe's, for weights that train."""
+    matrices: Matrices = ()
+    """Its large tensors, where `shapes` is not known. FSDP2 pads their rows."""
 
 
 class Cuts(NamedTuple):
@@ -105,9 +110,14 @@ class Part(Checked):
     def cuts(self) -> Cuts:
         return Cuts()
 
+    @property
+    def matrices(self) -> Matrices:
+        """As transformers stores them. Any that are left out are taken to divide evenly."""
+        return ()
+
     def groups(self, kernels: Kernels) -> Iterator[ParameterGroup]:
         count = self.parameters.split / TP + self.parameters.replicated
-        yield ParameterGroup(count, multiplied=count, quantised=True)
+        yield ParameterGroup(count, multiplied=count, quantised=True, matrices=self.matrices)
 
     def flops(self, tokens: Any, encoder_tokens: Any) -> Any:
         """For one sample."""

@@ -55,6 +55,9 @@ def _dimensions(model: Model, unused_ffn: object) -> dict[str, Any]:
             "fused_gate": feed_forward.fused_gate,
             "activation_tensors": feed_forward.activation_tensors,
             "logit_softcap": head.softcap,
+            "score_softcap": attention.softcap,
+            "joined_queries": attention.joined_queries,
+            "fp32_softmax": attention.fp32_softmax,
         },
     }
     if any(norm.dropout != attention.dropout for norm in norms):

@@ -62,6 +62,9 @@ class EagerCode(Checked):
     activation_tensors: ActivationTensors = 0
     fp32_router: bool = False
     logit_softcap: bool = False
+    score_softcap: bool = False
+    joined_queries: bool = False
+    fp32_softmax: bool = True
 
 
 class TowerBlocks(Checked):
@@ -237,6 +240,8 @@ class Transformer(Checked):
         fields |= {"window": window, "out_bias": self.attention_out_bias}
         fields |= {"sinks": self.attention_sinks, "rotary": not self.learned_positions}
         fields |= {"fused_qkv": self.eager.fused_qkv, "causal": self.causal}
+        fields |= {"softcap": self.eager.score_softcap, "joined_queries": self.eager.joined_queries}
+        fields["fp32_softmax"] = self.eager.fp32_softmax
         if self.qk_norm and self.eager.fp32_norm:
             fields["qk_norm_form"] = "rms_fp32"
         if self.latent_attention:

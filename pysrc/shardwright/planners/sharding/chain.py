@@ -17,9 +17,10 @@ from shardwright.kernels.sharding import MAX_UNITS, Mode, Passes
 from shardwright.models.graph.folding import FoldedGraph
 from shardwright.models.graph.modules import ROOT
 from shardwright.models.model import Model
-from shardwright.models.parts import ParameterGroup
+from shardwright.models.parts import Head, Kernels, ParameterGroup
+from shardwright.models.parts.norm import norm_bytes
 from shardwright.models.storage import ALLOCATION_BYTES
-from shardwright.models.tuned import UNSPLIT, TunedUnit
+from shardwright.models.tuned import UNSPLIT, TunedUnit, parameter_tensors
 from shardwright.planners.sharding.job import DataParallelJob
 from shardwright.planners.sharding.variants import Variant
 
@@ -188,14 +189,14 @@ def _graph_chain(bare: Chain, model: FoldedGraph) -> Chain:
     ]
     buffers, inputs = priced.resident_bytes
     resident: dict[Category, float] = {"weights": buffers, "inputs": inputs}
-    resident["optimizer"] = _scalars(bare, model) * ALLOCATION_BYTES
+    tensors = sum(len(g.shapes) for groups in model.groups for g in groups if g.trainable)
+    resident["optimizer"] = _scalar_bytes(bare, tensors)
     return replace(bare, units=tuple(units), resident=resident, notes=priced.notes)
 
 
-def _scalars(bare: Chain, model: FoldedGraph) -> int:
+def _scalar_bytes(bare: Chain, tensors: int) -> int:
     """The loss, its gradient and Adam's step counts, which a fused step keeps on the GPU."""
-    tensors = sum(len(g.shapes) for groups in model.groups for g in groups if g.trainable)
-    return 2 + tensors * bare.account.job.recipe.optimizer.startswith("adam")
+    return (2 + tensors * bare.account.job.recipe.optimizer.startswith("adam")) * ALLOCATION_BYTES
 
 
 def _parts_chain(bare: Chain, model: Model, costs: Sequence[UnitCost], mode: Mode) -> Chain:
@@ -225,6 +226,7 @@ def _parts_chain(bare: Chain, model: Model, costs: Sequence[UnitCost], mode: Mod
             can_join=at > tied,
         )
         units.append(unit)
+    units[-2] = _with_last_norm(units[-2], model, account.kernels, costs[1].carried[0], shared)
     if tied:
         first, *blocks, last, head = units
         assert last.recomputed is not None
@@ -237,7 +239,28 @@ def _parts_chain(bare: Chain, model: Model, costs: Sequence[UnitCost], mode: Mod
     buffers = [np.max(state.footprint(own, UNSPLIT).buffers) for own in groups]
     resident: dict[Category, float] = {"inputs": costs[0].inputs[0]}
     resident["communication"] = sum(buffers[:2]) + max(buffers[2:])
+    if account.kernels.plain_ops:
+        each = [parameter_tensors(unit, account.kernels) for unit in model.units]
+        resident["optimizer"] = _scalar_bytes(bare, sum(each[kind] for kind in order))
     return replace(bare, units=tuple(units), resident=resident)
+
+
+def _with_last_norm(
+    block: Unit, model: Model, kernels: Kernels, stream_bytes: float, tied: float
+) -> Unit:
+    """The root runs the final norm between the last block and the head, among their buffers."""
+    head = next((part for part in model.head.parts if isinstance(part, Head)), None)
+    if head is None or not kernels.plain_ops or block.recomputed is None:
+        return block
+    each, values = norm_bytes(head.norm, kernels), stream_bytes / kernels.value_bytes
+
+    def raised(work: Work) -> Work:
+        own = work.device
+        forward, backward = own.held + values * each.forward, own.held + values * each.backward
+        own = own._replace(outer_forward_peak=forward, outer_backward_peak=backward + tied)
+        return work._replace(device=own)
+
+    return replace(block, plain=raised(block.plain), recomputed=raised(block.recomputed))
 
 
 def _work(
@@ -282,12 +305,14 @@ def _host(
 
 def _then(module: Passes, loose: Passes) -> Passes:
     """`module`, followed by work that is no unit of its own."""
+    forward = max(loose.forward_peak, loose.outer_forward_peak)
+    backward = max(loose.backward_peak, loose.outer_backward_peak)
     return module._replace(
         outer_forward_s=loose.forward_s,
         outer_backward_s=loose.backward_s,
         held=module.held + loose.held,
-        outer_forward_peak=module.held + max(loose.forward_peak, loose.outer_forward_peak),
+        outer_forward_peak=max(module.outer_forward_peak, module.held + forward),
         forward_exit=module.held + loose.forward_exit,
         backward_entry=module.held + loose.backward_entry,
-        outer_backward_peak=module.held + max(loose.backward_peak, loose.outer_backward_peak),
+        outer_backward_peak=max(module.outer_backward_peak, module.held + backward),
     )

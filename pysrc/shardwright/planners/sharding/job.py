@@ -13,9 +13,12 @@ from shardwright.files.checked import Checked, Positive
 from shardwright.files.display import GIB
 from shardwright.job.job import Job
 from shardwright.job.layout import MAX_BATCH, Batch, Degree
+from shardwright.job.setup import chain_of
+from shardwright.models.checkpoint import ALWAYS_MASKED
 from shardwright.models.graph import LayerGraph
 from shardwright.models.graph.folding import FoldedGraph
 from shardwright.models.model import Model
+from shardwright.models.parts import Attention
 
 DEFAULT_WORK = 8_000_000
 
@@ -114,6 +117,21 @@ class DataParallelJob(Job):
             if refusal.alone_too or self.size.gpus > 1:
                 raise InputError(f"{refusal.rule}. {refusal.fix}.")
 
+    def attention_under(self, implementation: object) -> str:
+        """The kernel of this `attn_implementation` on unpadded batches, if it keeps more than the
+        recipe's. Otherwise the recipe's."""
+        own = self.recipe.attention
+        if isinstance(self.model, LayerGraph) or own == "unfused":
+            return own
+        blocks = chain_of(self.model).units[2:]
+        mixers = [part for unit in blocks for part in unit.parts if isinstance(part, Attention)]
+        if mixers and implementation == "eager":
+            return "unfused"
+        reaches = [part.window or part.chunk for part in mixers if part.causal]
+        is_masked = any(reach and reach <= self.size.seq_len for reach in reaches)
+        is_masked |= self.model.checkpoint.model_type in ALWAYS_MASKED
+        return "efficient" if is_masked and implementation == "sdpa" else own
+
     @cached_property
     def pins(self) -> Pins:
         return Pins(**self.stated(Pins))
@@ -157,9 +175,16 @@ class ShardingJob(DataParallelJob):
             notes.append(f"The cap is above the {room}.")
         if not isinstance(self.model, LayerGraph):
             notes.append(
-                "Memory is counted from the model's sizes, and its own code may keep a tenth more. "
-                "To hold the cap closely, plan for the module: from_torch(module, inputs)."
+                "Memory is counted from the model's sizes, and its own code may keep a little "
+                "more. To hold the cap closely, plan for the module: from_torch(module, inputs)."
             )
+            stock = self.attention_under(self.model.checkpoint.usual_attention)
+            if self.framework.behaviour.plain_ops and stock != self.recipe.attention:
+                notes.append(
+                    f"Attention is priced as {self.recipe.attention}, but transformers' default "
+                    f"for this model is {stock}, which keeps more. If you run that, give "
+                    f"attention {stock}."
+                )
         return tuple(notes)
 
 

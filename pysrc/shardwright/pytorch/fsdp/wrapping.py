@@ -35,6 +35,7 @@ def wrap(
     frozen = frozen_units(root, plan, units)
     check_storage(root, plan, frozen)
     check_ranks(plan.gpus)
+    _check_attention(root, plan)
 
     meshes, policy = Meshes(device_type, plan.shard_group), precision_policy(recipe, mixed_dtype)
     store_as_priced(root, recipe, frozen, policy.param_dtype)
@@ -90,6 +91,17 @@ def precision_policy(
     half = mixed_dtype or (torch.float16 if recipe.precision == "fp16" else torch.bfloat16)
     wide_gradients = recipe.gradient_precision == "fp32"
     return MixedPrecisionPolicy(half, reduce_dtype=torch.float32 if wide_gradients else half)
+
+
+def _check_attention(root: nn.Module, plan: ShardingPlan) -> None:
+    implementation = getattr(getattr(root, "config", None), "_attn_implementation", None)
+    priced, run = plan.job.recipe.attention, plan.job.attention_under(implementation)
+    if run != priced:
+        warnings.warn(
+            f"The plan prices {priced} attention, but with attn_implementation={implementation!r} "
+            f"this model keeps more, and may pass the cap. Plan again with attention {run}.",
+            stacklevel=4,
+        )
 
 
 def _places(module: nn.Module) -> list[tuple[nn.Module, str]]:
