@@ -138,8 +138,6 @@ DECODERS = {
     "starcoder2": Architecture("Starcoder2ForCausalLM", _DECODER, _text),
     "gpt_neox": Architecture("GPTNeoXForCausalLM", _TEXT, _text),
     "falcon": Architecture("FalconForCausalLM", _TEXT, _text),
-    "opt": Architecture(
-        "OPTForCausalLM", _TEXT | {"ffn_dim": 384, "word_embed_proj_dim": 128}, _text
-    ),
+    "opt": Architecture("OPTForCausalLM", _TEXT | {"ffn_dim": 384}, _text),
 }
 """Those that are also planned from their configs."""

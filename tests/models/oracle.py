@@ -134,6 +134,8 @@ class _Flash(torch.autograd.Function):
     def forward(context, query, key, value):
         batch, heads, rows, _ = query.shape
         output = query.new_zeros(batch, rows, heads, value.shape[-1]) + 0.1
+        if query.is_contiguous():  # SDPA lays its output out as the queries are
+            output = output.transpose(1, 2).contiguous().transpose(1, 2)
         context.save_for_backward(query, key, value, output, torch.zeros(batch, heads, rows))
         return output
 
@@ -144,7 +146,7 @@ def _attend(module, query, key, value, attention_mask=None, **_):
     if attention_mask is not None:
         pairs = int((attention_mask[0, 0] > -1e4).sum())
     _Flash.flops += 2 * batch * heads * pairs * (width + value.shape[-1])
-    return _Flash.apply(query, key, value), None
+    return _Flash.apply(query, key, value).contiguous(), None
 
 
 class _GpuOps(torch.overrides.TorchFunctionMode):

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
+from operator import mul
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,8 @@ from shardwright.models.parts.ops import FP32_BYTES, INDEX_BYTES
 from shardwright.models.parts.sizes import tower_share
 from shardwright.models.parts.table import placed
 from shardwright.models.parts.tuning import Tuning
+from shardwright.models.storage import ALLOCATION_BYTES
+from shardwright.models.tuned import parameter_tensors
 
 TOKEN_BYTES = 2 * INDEX_BYTES
 """An id and a label."""
@@ -122,8 +125,15 @@ def price_units(
             costs[index] = added.inference() if forward_only else added.as_tuned()
             common.append(totals["common"])
     if pricing.kernels.plain_ops:  # no recomputation frees these
-        costs[0] = replace(costs[0], inputs=costs[0].inputs + sum(common))
+        held = sum(common) + _scalar_bytes(model, pricing.kernels)
+        costs[0] = replace(costs[0], inputs=costs[0].inputs + held)
     return [costs[index] for index in sorted(costs)]
+
+
+def _scalar_bytes(model: Model, kernels: Kernels) -> int:
+    """The loss, its gradient, two buffers of rotary frequencies, and each weight's step count."""
+    each = (parameter_tensors(unit, kernels) for unit in model.units)
+    return (4 + sum(map(mul, model.copies, each))) * ALLOCATION_BYTES
 
 
 def _in_tower(

@@ -63,7 +63,7 @@ class Setup(Given):
 
     @of_software
     def kernels(self) -> Kernels:
-        return kernels_of(self.recipe, self.framework.behaviour)
+        return kernels_of(self.recipe, self.framework.behaviour, self.gpu)
 
     @property
     def _encoders(self) -> tuple[Unit, ...]:

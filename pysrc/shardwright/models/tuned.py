@@ -68,6 +68,7 @@ def unit_targets(unit: Unit) -> frozenset[str]:
     return frozenset(row.module for row in rows if row.role == "target")
 
 
+@lru_cache(maxsize=1024)
 def parameter_tensors(unit: Unit, kernels: Kernels) -> int:
     """About how many: one for each named layer or other part, and two more for each adapter."""
     adapted = unit.tuning.adapters.targets if unit.tuning.adapters else ()

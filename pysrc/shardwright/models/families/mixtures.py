@@ -157,7 +157,9 @@ _LLAMA4_ATTENTION = attention(
     ),
 )
 _LLAMA4_MLP = when(
-    _llama4_sparse, experts(_WIDE, ffn=_WIDE), mlp(ffn=size("intermediate_size_mlp"))
+    _llama4_sparse,
+    experts(_WIDE, ffn=_WIDE, sorted_tokens=False),
+    mlp(ffn=size("intermediate_size_mlp")),
 )
 family(
     "llama4_text",

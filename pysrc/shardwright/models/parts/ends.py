@@ -6,7 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from shardwright.models.parts.norm import FORMS, Norm, NormForm, save_statistics, write_norm
+from shardwright.models.parts.norm import (
+    FORMS,
+    Norm,
+    NormForm,
+    norm_bytes,
+    save_statistics,
+    write_norm,
+)
 from shardwright.models.parts.ops import FP32_BYTES, INDEX_BYTES, Kernels, Ops
 from shardwright.models.parts.part import ParameterGroup, Parameters, Part, Width, WidthOrZero
 from shardwright.models.parts.sizes import SEQUENCE_SHARDS, TP, Amount, Size, is_split
@@ -82,6 +89,9 @@ class Head(Part):
         columns, width = own_vocab(self.vocab, ops.kernels), ops.value_bytes
         write_norm(ops, "head", ops.own_tokens * self.hidden, self.norm)
         save_statistics(ops, "head", ops.own_tokens, self.hidden, self.norm)
+        if ops.kernels.plain_norms:
+            each = norm_bytes(self.norm, ops.kernels)
+            ops.count("working", "", ops.own_tokens * self.hidden * (each.backward - each.saved))
         ops.save_input("head", ops.own_tokens * self.hidden)
         ops.save_gathered("head", self.hidden)
         products = ops.linear("head", ops.tokens, self.hidden, columns, full_precision=True)

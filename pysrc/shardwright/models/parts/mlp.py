@@ -114,6 +114,8 @@ class RoutedExperts(Mlp):
     """A learned scalar gate on the shared expert."""
     fp32_router: bool = False
     """Eager PyTorch casts the router's input, and saves the copy."""
+    sorted_tokens: bool = True
+    """Eager PyTorch sorts them by expert. Llama 4 repeats them, and weights an expert's input."""
     expert_groups: Width = 1
     top_groups: Width = 1
     """A token picks its experts from this many of the groups."""
@@ -164,9 +166,10 @@ class RoutedExperts(Mlp):
         rows = arriving * EXPERT_TP
         ops.save_operand("routing", rows * hidden)
         if ops.kernels.plain_ops:  # unsorting and weighting the outputs each save them
-            ops.save("routing", (2 * arriving + self.shared_gate * tokens) * hidden)
+            copies = 1 + self.sorted_tokens
+            ops.save("routing", (copies * arriving + self.shared_gate * tokens) * hidden)
             # Each choice has its expert, its token, its place, and its weight twice.
-            ops.save("routing", arriving, 3 * INDEX_BYTES + 2 * FP32_BYTES)
+            ops.save("routing", arriving * self.sorted_tokens, 3 * INDEX_BYTES + 2 * FP32_BYTES)
             ops.save("router", tokens, FP32_BYTES)  # the sum of a token's weights
             ops.save("router", self.fp32_router * tokens * hidden, FP32_BYTES)
         for _ in ("dispatched", "combined"):

@@ -112,7 +112,7 @@ class Kernels(NamedTuple):
     """These two hold the words of `recompute_modules` and `cuda_graphs`."""
     tuning: Tuning = Tuning()
     masked_attention: bool = False
-    """Fused attention reads a whole mask, which is when PyTorch picks its efficient kernel."""
+    """Fused attention reads a whole mask, as when SDPA declines a GPU's flash kernel."""
 
     @property
     def quantised(self) -> bool:

@@ -17,10 +17,10 @@ from shardwright.kernels.sharding import MAX_UNITS, Mode, Passes
 from shardwright.models.graph.folding import FoldedGraph
 from shardwright.models.graph.modules import ROOT
 from shardwright.models.model import Model
-from shardwright.models.parts import Head, Kernels, ParameterGroup
+from shardwright.models.parts import Head, ParameterGroup
 from shardwright.models.parts.norm import norm_bytes
 from shardwright.models.storage import ALLOCATION_BYTES
-from shardwright.models.tuned import UNSPLIT, TunedUnit, parameter_tensors
+from shardwright.models.tuned import UNSPLIT, TunedUnit
 from shardwright.planners.sharding.job import DataParallelJob
 from shardwright.planners.sharding.variants import Variant
 
@@ -189,14 +189,14 @@ def _graph_chain(bare: Chain, model: FoldedGraph) -> Chain:
     ]
     buffers, inputs = priced.resident_bytes
     resident: dict[Category, float] = {"weights": buffers, "inputs": inputs}
-    tensors = sum(len(g.shapes) for groups in model.groups for g in groups if g.trainable)
-    resident["optimizer"] = _scalar_bytes(bare, tensors)
+    resident["optimizer"] = _scalars(bare, model) * ALLOCATION_BYTES
     return replace(bare, units=tuple(units), resident=resident, notes=priced.notes)
 
 
-def _scalar_bytes(bare: Chain, tensors: int) -> int:
+def _scalars(bare: Chain, model: FoldedGraph) -> int:
     """The loss, its gradient and Adam's step counts, which a fused step keeps on the GPU."""
-    return (2 + tensors * bare.account.job.recipe.optimizer.startswith("adam")) * ALLOCATION_BYTES
+    tensors = sum(len(g.shapes) for groups in model.groups for g in groups if g.trainable)
+    return 2 + tensors * bare.account.job.recipe.optimizer.startswith("adam")
 
 
 def _parts_chain(bare: Chain, model: Model, costs: Sequence[UnitCost], mode: Mode) -> Chain:
@@ -226,7 +226,7 @@ def _parts_chain(bare: Chain, model: Model, costs: Sequence[UnitCost], mode: Mod
             can_join=at > tied,
         )
         units.append(unit)
-    units[-2] = _with_last_norm(units[-2], model, account.kernels, costs[1].carried[0], shared)
+    units[-2] = _with_last_norm(units[-2], model, bare, shared)
     if tied:
         first, *blocks, last, head = units
         assert last.recomputed is not None
@@ -239,20 +239,16 @@ def _parts_chain(bare: Chain, model: Model, costs: Sequence[UnitCost], mode: Mod
     buffers = [np.max(state.footprint(own, UNSPLIT).buffers) for own in groups]
     resident: dict[Category, float] = {"inputs": costs[0].inputs[0]}
     resident["communication"] = sum(buffers[:2]) + max(buffers[2:])
-    if account.kernels.plain_ops:
-        each = [parameter_tensors(unit, account.kernels) for unit in model.units]
-        resident["optimizer"] = _scalar_bytes(bare, sum(each[kind] for kind in order))
     return replace(bare, units=tuple(units), resident=resident)
 
 
-def _with_last_norm(
-    block: Unit, model: Model, kernels: Kernels, stream_bytes: float, tied: float
-) -> Unit:
+def _with_last_norm(block: Unit, model: Model, bare: Chain, tied: float) -> Unit:
     """The root runs the final norm between the last block and the head, among their buffers."""
     head = next((part for part in model.head.parts if isinstance(part, Head)), None)
+    kernels, tokens = bare.account.kernels, bare.variant.micro_batch * bare.account.job.size.seq_len
     if head is None or not kernels.plain_ops or block.recomputed is None:
         return block
-    each, values = norm_bytes(head.norm, kernels), stream_bytes / kernels.value_bytes
+    each, values = norm_bytes(head.norm, kernels), tokens * head.hidden
 
     def raised(work: Work) -> Work:
         own = work.device
