@@ -252,8 +252,13 @@ def _with_last_norm(block: Unit, model: Model, bare: Chain, tied: float) -> Unit
 
     def raised(work: Work) -> Work:
         own = work.device
-        forward, backward = own.held + values * each.forward, own.held + values * each.backward
-        own = own._replace(outer_forward_peak=forward, outer_backward_peak=backward + tied)
+        own = own._replace(
+            # The model's code holds the embedding's output until it returns.
+            outer_forward_peak=own.held + values * (each.forward + kernels.value_bytes),
+            forward_exit=own.held + values * each.saved,
+            backward_entry=own.backward_entry + values * each.saved,
+            outer_backward_peak=own.held + values * each.backward + tied,
+        )
         return work._replace(device=own)
 
     return replace(block, plain=raised(block.plain), recomputed=raised(block.recomputed))
