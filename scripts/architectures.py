@@ -136,6 +136,7 @@ DECODERS = {
     "glm4": Architecture("Glm4ForCausalLM", _DECODER, _text),
     "granite": Architecture("GraniteForCausalLM", _DECODER, _text),
     "starcoder2": Architecture("Starcoder2ForCausalLM", _DECODER, _text),
+    "nemotron": Architecture("NemotronForCausalLM", _DECODER, _text),
     "gpt_neox": Architecture("GPTNeoXForCausalLM", _TEXT, _text),
     "falcon": Architecture("FalconForCausalLM", _TEXT, _text),
     "opt": Architecture("OPTForCausalLM", _TEXT | {"ffn_dim": 384}, _text),

@@ -9,7 +9,7 @@ pytest.importorskip("transformers")
 
 from scripts.architectures import DECODERS
 from scripts.track_sharding import configured, fake_ranks, tracked_peak
-from shardwright import apply_sharding, plan_sharding
+from shardwright import apply_sharding, memory_timeline, plan_sharding, simulate
 from shardwright.planners.sharding.chain import chain_of
 from shardwright.planners.sharding.messages import Decisions
 from shardwright.planners.sharding.search import solve
@@ -62,7 +62,7 @@ def test_joined_queries_make_the_output_projection_copy():
     check("gpt_neox")
 
 
-@pytest.mark.parametrize("name", ["gpt2", "opt"])
+@pytest.mark.parametrize("name", ["gpt2", "opt", "nemotron"])
 def test_an_activation_has_temporaries(name):
     check(name, recompute=True)
 
@@ -116,3 +116,15 @@ def test_a_gpu_without_flash_attention_is_charged_no_mask():
         ).job.kernels.masked_attention
 
     assert (masks("h100"), masks("v100")) == (True, False)
+
+
+@pytest.mark.parametrize(("shard_group", "is_padded"), [(8, False), (16, True)])
+def test_every_planner_notes_padded_experts(shard_group, is_padded):
+    job = {"gpu": "h100", "gpus": 16, "seq_len": 512, "framework": "fsdp", "micro_batch": 1}
+    job |= {"shard_group": shard_group}
+    results = (
+        plan_sharding("mixtral-8x7b", global_batch=16, cap_gib=1000, work_cap=0, **job),
+        simulate("mixtral-8x7b", global_batch=16, zero_stage=3, **job),
+        memory_timeline("mixtral-8x7b", **job),
+    )
+    assert ["pads them to 16" in str(each.notes) for each in results] == [is_padded] * 3

@@ -20,6 +20,7 @@ from shardwright.costs.widths import (
 )
 from shardwright.hardware import Collective
 from shardwright.job.job import Job
+from shardwright.models.model import Model
 from shardwright.models.parts import ParameterGroup
 from shardwright.models.parts.ops import FP32_BYTES
 from shardwright.models.storage import allocated
@@ -386,7 +387,7 @@ class StatePricer:
         if not group.shapes:
             count = group.size.at(axes)
             whole = count
-            if self.casts and self._job.framework.behaviour.plain_ops:
+            if _pads_rows(self._job):
                 whole = count + sum(-rows % shards * values for rows, values in group.matrices)
             return _Counts(whole, whole / shards, count, whole)
         own = [-(-rows // shards) * (values // rows) for rows, values in group.shapes]
@@ -398,6 +399,22 @@ class StatePricer:
             sum(allocated(width * shards * values) for values in own) / width,
             is_rounded=True,
         )
+
+
+def _pads_rows(job: Job) -> bool:
+    """Whether FSDP2 shards the tensors of a transformers model."""
+    return casts_shards(job) and job.framework.behaviour.plain_ops
+
+
+def padding_notes(job: Job, shards: int) -> list[str]:
+    if not (isinstance(job.chain, Model) and job.recipe.grouped_gemm and _pads_rows(job)):
+        return []
+    return [
+        f"FSDP2 shards a block's {count} stacked experts whole, so over {shards} GPUs it pads "
+        f"them to {count + -count % shards}. A shard_group that divides {count} has no padding."
+        for count in sorted(job.chain.cuts("experts"))
+        if count % shards
+    ]
 
 
 def packs_gradients(job: Job, pipelined: Numbers) -> Numbers:

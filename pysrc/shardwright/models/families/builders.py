@@ -159,6 +159,7 @@ def latent_attention(kind: type[parts.Part] = parts.LatentAttention, **fields: A
 
 def mlp(**fields: Any) -> Builder:
     usual = {"ffn": size("intermediate_size"), "activation_tensors": activation_tensors}
+    usual["squared"] = lambda config, _: config.get("hidden_act") == "relu2"
     return part(parts.Mlp, **usual | fields)
 
 

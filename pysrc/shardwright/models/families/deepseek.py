@@ -98,7 +98,10 @@ def _glm_head_dim(config: Config, _: int) -> int:
 
 
 _GLM = Decoder(
-    attention(qkv_bias=BIAS, head_dim=_glm_head_dim, qk_norm=flag("use_qk_norm")), DEEPSEEK_MLP
+    attention(
+        qkv_bias=BIAS, head_dim=_glm_head_dim, qk_norm=flag("use_qk_norm"), joined_queries=True
+    ),
+    DEEPSEEK_MLP,
 )
 _SIZES = (4096, 46, 96, 151552, 10944, 8)
 family("glm4_moe", "Glm4MoeForCausalLM", _GLM, _SIZES, N_ROUTED, **_moe(128, 8, 1408))

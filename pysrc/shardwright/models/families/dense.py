@@ -44,7 +44,7 @@ family(
 )
 _MODEL = LLAMA.but(attention=attention(qkv_bias=BIAS), norm="rms_fp32", requires=EVEN_HEADS)
 family("helium", "HeliumForCausalLM", _MODEL, (2560, 24, 20, 48000, 7040, 20, 128))
-_MODEL = Decoder(attention(USE_BIAS, dropout=False), mlp(bias=USE_BIAS))
+_MODEL = Decoder(attention(USE_BIAS, dropout=False, joined_queries=True), mlp(bias=USE_BIAS))
 family("ernie4_5", "Ernie4_5ForCausalLM", _MODEL, (1024, 18, 16, 103424, 3072, 2, 128), **TIED)
 _MODEL = Decoder(attention(BIAS, qk_norm=True), mlp())
 family("hunyuan_v1_dense", "HunYuanDenseV1ForCausalLM", _MODEL, (4096, 32, 32, 290943, 11008))

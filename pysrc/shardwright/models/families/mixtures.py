@@ -188,7 +188,7 @@ family(
     "ernie4_5_moe",
     "Ernie4_5_MoeForCausalLM",
     Decoder(
-        attention(_BIAS, dropout=False),
+        attention(_BIAS, dropout=False, joined_queries=True),
         when(_ernie_sparse, _ERNIE, mlp(bias=_BIAS)),
         head=head(bias=_BIAS),
         names={"num_local_experts": "moe_num_experts"},

@@ -34,6 +34,8 @@ class Mlp(Part):
     bias: bool = False
     activation_tensors: ActivationTensors = 0
     """How many more tensors its activation saves in eager PyTorch than SiLU does."""
+    squared: bool = False
+    """Its activation ends in a square, whose backward pass has three temporaries."""
     scalars: WidthOrZero = 0
     """Parameters outside the products, such as a learned activation's or a router's offsets."""
     fused_gate: bool = False
@@ -83,8 +85,10 @@ class Mlp(Part):
             ops.save_operand(activation, inner)
         # The last product's input is freed when its gradient is made, if it was saved at all.
         working = (inputs + (not ops.keeps_input("down"))) * inner / ops.calls(name, count)
-        if plain and self.activation_tensors and not self.gated:
-            working += inner / ops.calls(name, count)  # ReLU's output stays; the others branch
+        if plain and not self.gated:
+            # ReLU's output stays, and an activation of several ops has two gradients at once.
+            more = 2 if self.squared else bool(self.activation_tensors)
+            working += more * inner / ops.calls(name, count)
         if name == "experts" and plain and ops.kernels.runs_peft:
             working -= 2 * count * rows * self.hidden  # the saved outputs have been freed by then
         ops.needs(working)

@@ -58,6 +58,7 @@ def _dimensions(model: Model, unused_ffn: object) -> dict[str, Any]:
             "score_softcap": attention.softcap,
             "joined_queries": attention.joined_queries,
             "fp32_softmax": attention.fp32_softmax,
+            "squared_activation": feed_forward.squared,
         },
     }
     if any(norm.dropout != attention.dropout for norm in norms):

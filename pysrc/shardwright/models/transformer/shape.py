@@ -65,6 +65,7 @@ class EagerCode(Checked):
     score_softcap: bool = False
     joined_queries: bool = False
     fp32_softmax: bool = True
+    squared_activation: bool = False
 
 
 class TowerBlocks(Checked):
@@ -251,6 +252,7 @@ class Transformer(Checked):
     def _feed_forward(self, experts: Experts | None) -> list[parts.Part]:
         common: dict[str, Any] = {"hidden": self.hidden, "gated": self.gated_mlp}
         common["activation_tensors"] = self.eager.activation_tensors
+        common["squared"] = self.eager.squared_activation
         common["fused_gate"] = self.eager.fused_gate
         if experts is None:
             return [parts.Mlp(**common, ffn=self.ffn, bias=self.mlp_bias)]

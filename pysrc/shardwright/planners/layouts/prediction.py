@@ -10,6 +10,7 @@ import numpy as np
 
 from shardwright.costs.account import Account
 from shardwright.costs.op_prices import covers
+from shardwright.costs.state import padding_notes
 from shardwright.errors import InputError
 from shardwright.files.display import GIB, Section, format_ranks, notes_sections
 from shardwright.frameworks.pipeline import stage_gpus, stage_ranks
@@ -117,6 +118,8 @@ class LayoutPlan(Plan):
             notes.append(
                 "Trainer needs sync_each_batch for this, or FSDP holds every gradient whole."
             )
+        if self.layout.zero_stage:
+            notes += padding_notes(job, self.layout.shard_group or self.layout.dp)
         if not self.keeps_losses_in_order:
             notes.append(
                 "The last stage runs its forwards out of order, so PyTorch would mix up the losses."

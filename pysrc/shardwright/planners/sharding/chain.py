@@ -245,10 +245,11 @@ def _parts_chain(bare: Chain, model: Model, costs: Sequence[UnitCost], mode: Mod
 def _with_last_norm(block: Unit, model: Model, bare: Chain, tied: float) -> Unit:
     """The root runs the final norm between the last block and the head, among their buffers."""
     head = next((part for part in model.head.parts if isinstance(part, Head)), None)
-    kernels, tokens = bare.account.kernels, bare.variant.micro_batch * bare.account.job.size.seq_len
+    kernels, seq_len = bare.account.kernels, bare.account.job.size.seq_len
+    assert seq_len is not None
     if head is None or not kernels.plain_ops or block.recomputed is None:
         return block
-    each, values = norm_bytes(head.norm, kernels), tokens * head.hidden
+    each, values = norm_bytes(head.norm, kernels), bare.variant.micro_batch * seq_len * head.hidden
 
     def raised(work: Work) -> Work:
         own = work.device

@@ -120,15 +120,15 @@ class DataParallelJob(Job):
     def attention_under(self, implementation: object) -> str:
         """The kernel of this `attn_implementation` on unpadded batches, if it keeps more than the
         recipe's. Otherwise the recipe's."""
-        own = self.recipe.attention
-        if isinstance(self.model, LayerGraph) or own == "unfused":
+        own, seq_len = self.recipe.attention, self.size.seq_len
+        if isinstance(self.model, LayerGraph) or seq_len is None or own == "unfused":
             return own
         blocks = chain_of(self.model).units[2:]
         mixers = [part for unit in blocks for part in unit.parts if isinstance(part, Attention)]
         if mixers and implementation == "eager":
             return "unfused"
         reaches = [part.window or part.chunk for part in mixers if part.causal]
-        is_masked = any(reach and reach <= self.size.seq_len for reach in reaches)
+        is_masked = any(reach and reach <= seq_len for reach in reaches)
         is_masked |= self.model.checkpoint.model_type in ALWAYS_MASKED
         return "efficient" if is_masked and implementation == "sdpa" else own
 

@@ -9,6 +9,7 @@ from pydantic import Field
 
 from shardwright.costs.graph_levels import unit_blocks
 from shardwright.costs.graph_units import loss_notes
+from shardwright.costs.state import padding_notes
 from shardwright.errors import InputError
 from shardwright.files.checked import Checked, Count
 from shardwright.files.display import (
@@ -277,6 +278,7 @@ def memory_timeline(
     if trace is not None and isinstance(folded, FoldedGraph):
         comparison = compare_trace(samples, folded.tree, trace)
     changes = accumulation_notes(job, samples_in_pass)
+    notes += padding_notes(job, chain.variant.shard_group) * (mode != "replicate")
     return MemoryTimeline(
         job=job,
         mode=mode if step.gpus > 1 else None,

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from shardwright.costs.graph_advice import speed_notes
+from shardwright.costs.state import padding_notes
 from shardwright.errors import NothingFitsError
 from shardwright.files.display import format_seconds
 from shardwright.kernels.sharding import Mode, price
@@ -36,6 +37,7 @@ def solve(job: ShardingJob, given: Decisions | None = None) -> ShardingPlan:
     gains = speed_notes(job, chain.variant.micro_batch)
     changes = accumulation_notes(job, chain.variant.micro_batch)
     notes = list(dict.fromkeys((*changes, *gains, *chain.notes, *job.notes)))
+    notes += padding_notes(job, chain.variant.shard_group)
     if best and chosen.step_time_s > best.plan.step_time_s:
         faster = format_seconds(best.plan.step_time_s)
         notes.append(f"The search finds a plan of {faster} that fits.")
