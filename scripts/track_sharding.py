@@ -109,7 +109,8 @@ def track_config(architecture: Architecture) -> Iterator[Tracked]:
     for attention, (gpus, precision, seq_len, vocab) in product(get_args(Attention), CONFIG_JOBS):
         decoder = architecture.attending(attention, seq_len, vocab)
         model = configured(decoder)
-        for plan in searched_plans(model, gpus, precision, seq_len=seq_len, attention=attention):
+        job = {"seq_len": seq_len, "attention": attention, "packed": attention != "efficient"}
+        for plan in searched_plans(model, gpus, precision, CAPS, **job):
             # A CPU has flash attention only through SDPA, which some models lack or always mask.
             if plan.job.attention_under(model.checkpoint.usual_attention) == attention:
                 yield plan, tracked_peak(decoder, plan)

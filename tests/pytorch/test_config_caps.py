@@ -43,7 +43,7 @@ def test_norms_keep_statistics_and_the_last_one_has_temporaries():
 
 
 def test_a_mask_is_kept_by_each_block_with_repeated_keys():
-    check("llama", "efficient")
+    check("llama", "efficient", packed=False)
 
 
 def test_capped_scores_are_kept_once_more():
@@ -109,13 +109,9 @@ def test_a_note_says_when_the_default_attention_keeps_more():
     assert "give attention" not in notes("gemma-3-1b", 256)  # within its window
 
 
-def test_a_gpu_without_flash_attention_is_charged_no_mask():
-    def masks(gpu):
-        return planned(
-            decoder("llama"), gpu=gpu, attention="efficient"
-        ).job.kernels.masked_attention
-
-    assert (masks("h100"), masks("v100")) == (True, False)
+def test_falcon_is_masked_with_no_padding():
+    flash, efficient = (planned(decoder("falcon"), attention=a) for a in ("flash", "efficient"))
+    assert efficient.baselines[0].peak_bytes > flash.baselines[0].peak_bytes
 
 
 @pytest.mark.parametrize(("shard_group", "is_padded"), [(8, False), (16, True)])

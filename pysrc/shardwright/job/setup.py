@@ -1,5 +1,6 @@
 """What follows from a model and the keywords, at any number of GPUs, batch and length."""
 
+import math
 from functools import cached_property
 from typing import Any
 
@@ -23,10 +24,11 @@ from shardwright.job.given import Given, of_hardware, of_software
 from shardwright.job.implied import method_of, recipe_of
 from shardwright.job.settings import Cluster, Recipe, Restated, partial_recipe
 from shardwright.job.tuned_chain import kernels_of, model_targets, second_model, tuned_chain
+from shardwright.models.checkpoint import ALWAYS_MASKED
 from shardwright.models.graph import LayerGraph, Precision
 from shardwright.models.graph.folding import FoldedGraph, folded
 from shardwright.models.model import Model, Unit
-from shardwright.models.parts import Kernels
+from shardwright.models.parts import Attention, Kernels
 from shardwright.models.storage import Quantization
 from shardwright.models.transformer import Transformer
 
@@ -63,7 +65,17 @@ class Setup(Given):
 
     @of_software
     def kernels(self) -> Kernels:
-        return kernels_of(self.recipe, self.framework.behaviour, self.gpu)
+        return kernels_of(self.recipe, self.framework.behaviour, masked=self.sdpa_is_masked())
+
+    def sdpa_is_masked(self, seq_len: float = math.inf) -> bool:
+        """Whether transformers gives SDPA a mask: for padding, or a window that `seq_len` fills."""
+        if isinstance(self.model, LayerGraph):
+            return False
+        if not self.recipe.packed or self.model.checkpoint.model_type in ALWAYS_MASKED:
+            return True
+        parts = (part for unit in chain_of(self.model).units for part in unit.parts)
+        reaches = [p.window or p.chunk for p in parts if isinstance(p, Attention) and p.causal]
+        return any(reach and reach <= seq_len for reach in (*reaches, self.recipe.document_len))
 
     @property
     def _encoders(self) -> tuple[Unit, ...]:

@@ -5,7 +5,6 @@ from functools import cache
 from typing import Any
 
 from shardwright.errors import InputError
-from shardwright.hardware import Hardware
 from shardwright.job.framework import Behaviour
 from shardwright.job.settings import Recipe
 from shardwright.job.tuning import ADAPTED
@@ -16,9 +15,8 @@ from shardwright.models.storage import STORAGE_BYTES, Storage
 from shardwright.models.tuned import tuned, unit_targets
 
 
-def kernels_of(recipe: Recipe, behaviour: Behaviour, gpu: Hardware) -> Kernels:
+def kernels_of(recipe: Recipe, behaviour: Behaviour, *, masked: bool) -> Kernels:
     scalings: dict[str, Any] = {"fp8": recipe.fp8_recipe, "fp4": "nvfp4"}
-    declines_flash = recipe.attention == "efficient" and gpu.fused_attention == "flash"
     return Kernels(
         value_bytes=4 if recipe.precision == "fp32" else 2,
         scaling=scalings.get(recipe.precision),
@@ -40,7 +38,7 @@ def kernels_of(recipe: Recipe, behaviour: Behaviour, gpu: Hardware) -> Kernels:
         deterministic=recipe.deterministic,
         recomputed=recipe.recomputed_modules,
         graphed=recipe.graphed,
-        masked_attention=behaviour.plain_ops and declines_flash,
+        masked_attention=behaviour.plain_ops and recipe.attention == "efficient" and masked,
     )
 
 

@@ -112,7 +112,7 @@ class Kernels(NamedTuple):
     """These two hold the words of `recompute_modules` and `cuda_graphs`."""
     tuning: Tuning = Tuning()
     masked_attention: bool = False
-    """Fused attention reads a whole mask, as when SDPA declines a GPU's flash kernel."""
+    """PyTorch's efficient attention reads a mask of every query against every key."""
 
     @property
     def quantised(self) -> bool:

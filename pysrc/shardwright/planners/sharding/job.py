@@ -13,12 +13,9 @@ from shardwright.files.checked import Checked, Positive
 from shardwright.files.display import GIB
 from shardwright.job.job import Job
 from shardwright.job.layout import MAX_BATCH, Batch, Degree
-from shardwright.job.setup import chain_of
-from shardwright.models.checkpoint import ALWAYS_MASKED
 from shardwright.models.graph import LayerGraph
 from shardwright.models.graph.folding import FoldedGraph
 from shardwright.models.model import Model
-from shardwright.models.parts import Attention
 
 DEFAULT_WORK = 8_000_000
 
@@ -118,19 +115,13 @@ class DataParallelJob(Job):
                 raise InputError(f"{refusal.rule}. {refusal.fix}.")
 
     def attention_under(self, implementation: object) -> str:
-        """The kernel of this `attn_implementation` on unpadded batches, if it keeps more than the
-        recipe's. Otherwise the recipe's."""
+        """The kernel of this `attn_implementation`, or the recipe's if that keeps more."""
         own, seq_len = self.recipe.attention, self.size.seq_len
         if isinstance(self.model, LayerGraph) or seq_len is None or own == "unfused":
             return own
-        blocks = chain_of(self.model).units[2:]
-        mixers = [part for unit in blocks for part in unit.parts if isinstance(part, Attention)]
-        if mixers and implementation == "eager":
+        if implementation == "eager" and self.chain.cuts("heads"):
             return "unfused"
-        reaches = [part.window or part.chunk for part in mixers if part.causal]
-        is_masked = any(reach and reach <= seq_len for reach in reaches)
-        is_masked |= self.model.checkpoint.model_type in ALWAYS_MASKED
-        return "efficient" if is_masked and implementation == "sdpa" else own
+        return "efficient" if implementation == "sdpa" and self.sdpa_is_masked(seq_len) else own
 
     @cached_property
     def pins(self) -> Pins:
