@@ -15,7 +15,7 @@ from shardwright.models.storage import STORAGE_BYTES, Storage
 from shardwright.models.tuned import tuned, unit_targets
 
 
-def kernels_of(recipe: Recipe, behaviour: Behaviour) -> Kernels:
+def kernels_of(recipe: Recipe, behaviour: Behaviour, *, masked: bool) -> Kernels:
     scalings: dict[str, Any] = {"fp8": recipe.fp8_recipe, "fp4": "nvfp4"}
     return Kernels(
         value_bytes=4 if recipe.precision == "fp32" else 2,
@@ -38,6 +38,7 @@ def kernels_of(recipe: Recipe, behaviour: Behaviour) -> Kernels:
         deterministic=recipe.deterministic,
         recomputed=recipe.recomputed_modules,
         graphed=recipe.graphed,
+        masked_attention=behaviour.plain_ops and recipe.attention == "efficient" and masked,
     )
 
 

@@ -44,7 +44,7 @@ family(
 )
 _MODEL = LLAMA.but(attention=attention(qkv_bias=BIAS), norm="rms_fp32", requires=EVEN_HEADS)
 family("helium", "HeliumForCausalLM", _MODEL, (2560, 24, 20, 48000, 7040, 20, 128))
-_MODEL = Decoder(attention(USE_BIAS, dropout=False), mlp(bias=USE_BIAS))
+_MODEL = Decoder(attention(USE_BIAS, dropout=False, joined_queries=True), mlp(bias=USE_BIAS))
 family("ernie4_5", "Ernie4_5ForCausalLM", _MODEL, (1024, 18, 16, 103424, 3072, 2, 128), **TIED)
 _MODEL = Decoder(attention(BIAS, qk_norm=True), mlp())
 family("hunyuan_v1_dense", "HunYuanDenseV1ForCausalLM", _MODEL, (4096, 32, 32, 290943, 11008))
@@ -73,7 +73,9 @@ family("ministral", "MinistralForCausalLM", MISTRAL, (4096, 32, 32, 32000, 14336
 family("ministral3", "Ministral3ForCausalLM", MISTRAL, (4096, 34, 32, 131072, 14336, 8, 128))
 _FUSED_MLP = mlp(fused_gate=True)
 _MODEL = Decoder(
-    attention(window=window(), fused_qkv=True), _FUSED_MLP, dropout=flag("resid_pdrop")
+    attention(window=window(), fused_qkv=True, joined_queries=True),
+    _FUSED_MLP,
+    dropout=flag("resid_pdrop"),
 )
 family("phi3", "Phi3ForCausalLM", _MODEL, (3072, 32, 32, 32064, 8192))
 
@@ -99,7 +101,7 @@ _SMOL = attention(BIAS, rotary=has_rope, window=qwen_window(when(has_rope, False
 _MODEL = LLAMA.but(attention=_SMOL, ignores="max_window_layers")
 family("smollm3", "SmolLM3ForCausalLM", _MODEL, (2048, 36, 16, 128256, 11008, 4), **TIED)
 
-_GLM = Decoder(attention(qkv_bias=BIAS), _FUSED_MLP)
+_GLM = Decoder(attention(qkv_bias=BIAS, joined_queries=True), _FUSED_MLP)
 _GLM_SIZES = (4096, 40, 32, 151552, 13696, 2, 128)
 family("glm", "GlmForCausalLM", _GLM, _GLM_SIZES, attention_bias=True)
 family("glm4", "Glm4ForCausalLM", _GLM.but(norms=(2, 2)), _GLM_SIZES, attention_bias=True)
@@ -136,7 +138,8 @@ family("cohere2", "Cohere2ForCausalLM", _COHERE2, _COHERE_SIZES, **TIED, **PATTE
 _UNGATED = LLAMA.but(feed_forward=mlp(gated=False, bias=MLP_BIAS))
 family("arcee", "ArceeForCausalLM", _UNGATED, (2560, 32, 32, 32000, 18432))
 _MODEL = _UNGATED.but(norm="layer")
-family("nemotron", "NemotronForCausalLM", _MODEL, (6144, 32, 48, 256000, 24576))
+_JOINED = _MODEL.but(attention=attention(BIAS, joined_queries=True))
+family("nemotron", "NemotronForCausalLM", _JOINED, (6144, 32, 48, 256000, 24576))
 family(
     "jais2",
     "Jais2ForCausalLM",

@@ -157,7 +157,9 @@ _LLAMA4_ATTENTION = attention(
     ),
 )
 _LLAMA4_MLP = when(
-    _llama4_sparse, experts(_WIDE, ffn=_WIDE), mlp(ffn=size("intermediate_size_mlp"))
+    _llama4_sparse,
+    experts(_WIDE, ffn=_WIDE, sorted_tokens=False),
+    mlp(ffn=size("intermediate_size_mlp")),
 )
 family(
     "llama4_text",
@@ -186,7 +188,7 @@ family(
     "ernie4_5_moe",
     "Ernie4_5_MoeForCausalLM",
     Decoder(
-        attention(_BIAS, dropout=False),
+        attention(_BIAS, dropout=False, joined_queries=True),
         when(_ernie_sparse, _ERNIE, mlp(bias=_BIAS)),
         head=head(bias=_BIAS),
         names={"num_local_experts": "moe_num_experts"},

@@ -62,6 +62,10 @@ class EagerCode(Checked):
     activation_tensors: ActivationTensors = 0
     fp32_router: bool = False
     logit_softcap: bool = False
+    score_softcap: bool = False
+    joined_queries: bool = False
+    fp32_softmax: bool = True
+    squared_activation: bool = False
 
 
 class TowerBlocks(Checked):
@@ -237,6 +241,8 @@ class Transformer(Checked):
         fields |= {"window": window, "out_bias": self.attention_out_bias}
         fields |= {"sinks": self.attention_sinks, "rotary": not self.learned_positions}
         fields |= {"fused_qkv": self.eager.fused_qkv, "causal": self.causal}
+        fields |= {"softcap": self.eager.score_softcap, "joined_queries": self.eager.joined_queries}
+        fields["fp32_softmax"] = self.eager.fp32_softmax
         if self.qk_norm and self.eager.fp32_norm:
             fields["qk_norm_form"] = "rms_fp32"
         if self.latent_attention:
@@ -246,6 +252,7 @@ class Transformer(Checked):
     def _feed_forward(self, experts: Experts | None) -> list[parts.Part]:
         common: dict[str, Any] = {"hidden": self.hidden, "gated": self.gated_mlp}
         common["activation_tensors"] = self.eager.activation_tensors
+        common["squared"] = self.eager.squared_activation
         common["fused_gate"] = self.eager.fused_gate
         if experts is None:
             return [parts.Mlp(**common, ffn=self.ffn, bias=self.mlp_bias)]

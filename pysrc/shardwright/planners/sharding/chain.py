@@ -17,7 +17,8 @@ from shardwright.kernels.sharding import MAX_UNITS, Mode, Passes
 from shardwright.models.graph.folding import FoldedGraph
 from shardwright.models.graph.modules import ROOT
 from shardwright.models.model import Model
-from shardwright.models.parts import ParameterGroup
+from shardwright.models.parts import Head, ParameterGroup
+from shardwright.models.parts.norm import norm_bytes
 from shardwright.models.storage import ALLOCATION_BYTES
 from shardwright.models.tuned import UNSPLIT, TunedUnit
 from shardwright.planners.sharding.job import DataParallelJob
@@ -225,6 +226,7 @@ def _parts_chain(bare: Chain, model: Model, costs: Sequence[UnitCost], mode: Mod
             can_join=at > tied,
         )
         units.append(unit)
+    units[-2] = _with_last_norm(units[-2], model, bare, shared)
     if tied:
         first, *blocks, last, head = units
         assert last.recomputed is not None
@@ -238,6 +240,29 @@ def _parts_chain(bare: Chain, model: Model, costs: Sequence[UnitCost], mode: Mod
     resident: dict[Category, float] = {"inputs": costs[0].inputs[0]}
     resident["communication"] = sum(buffers[:2]) + max(buffers[2:])
     return replace(bare, units=tuple(units), resident=resident)
+
+
+def _with_last_norm(block: Unit, model: Model, bare: Chain, tied: float) -> Unit:
+    """The root runs the final norm between the last block and the head, among their buffers."""
+    head = next((part for part in model.head.parts if isinstance(part, Head)), None)
+    kernels, seq_len = bare.account.kernels, bare.account.job.size.seq_len
+    assert seq_len is not None
+    if head is None or not kernels.plain_ops or block.recomputed is None:
+        return block
+    each, values = norm_bytes(head.norm, kernels), bare.variant.micro_batch * seq_len * head.hidden
+
+    def raised(work: Work) -> Work:
+        own = work.device
+        own = own._replace(
+            # The model's code holds the embedding's output until it returns.
+            outer_forward_peak=own.held + values * (each.forward + kernels.value_bytes),
+            forward_exit=own.held + values * each.saved,
+            backward_entry=own.backward_entry + values * each.saved,
+            outer_backward_peak=own.held + values * each.backward + tied,
+        )
+        return work._replace(device=own)
+
+    return replace(block, plain=raised(block.plain), recomputed=raised(block.recomputed))
 
 
 def _work(
@@ -282,12 +307,14 @@ def _host(
 
 def _then(module: Passes, loose: Passes) -> Passes:
     """`module`, followed by work that is no unit of its own."""
+    forward = max(loose.forward_peak, loose.outer_forward_peak)
+    backward = max(loose.backward_peak, loose.outer_backward_peak)
     return module._replace(
         outer_forward_s=loose.forward_s,
         outer_backward_s=loose.backward_s,
         held=module.held + loose.held,
-        outer_forward_peak=module.held + max(loose.forward_peak, loose.outer_forward_peak),
+        outer_forward_peak=max(module.outer_forward_peak, module.held + forward),
         forward_exit=module.held + loose.forward_exit,
         backward_entry=module.held + loose.backward_entry,
-        outer_backward_peak=module.held + max(loose.backward_peak, loose.outer_backward_peak),
+        outer_backward_peak=max(module.outer_backward_peak, module.held + backward),
     )

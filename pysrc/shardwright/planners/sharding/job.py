@@ -114,6 +114,15 @@ class DataParallelJob(Job):
             if refusal.alone_too or self.size.gpus > 1:
                 raise InputError(f"{refusal.rule}. {refusal.fix}.")
 
+    def attention_under(self, implementation: object) -> str:
+        """The kernel of this `attn_implementation`, or the recipe's if that keeps more."""
+        own, seq_len = self.recipe.attention, self.size.seq_len
+        if isinstance(self.model, LayerGraph) or seq_len is None or own == "unfused":
+            return own
+        if implementation == "eager" and self.chain.cuts("heads"):
+            return "unfused"
+        return "efficient" if implementation == "sdpa" and self.sdpa_is_masked(seq_len) else own
+
     @cached_property
     def pins(self) -> Pins:
         return Pins(**self.stated(Pins))
@@ -157,9 +166,16 @@ class ShardingJob(DataParallelJob):
             notes.append(f"The cap is above the {room}.")
         if not isinstance(self.model, LayerGraph):
             notes.append(
-                "Memory is counted from the model's sizes, and its own code may keep a tenth more. "
-                "To hold the cap closely, plan for the module: from_torch(module, inputs)."
+                "Memory is counted from the model's sizes, and its own code may keep a little "
+                "more. To hold the cap closely, plan for the module: from_torch(module, inputs)."
             )
+            stock = self.attention_under(self.model.checkpoint.usual_attention)
+            if self.framework.behaviour.plain_ops and stock != self.recipe.attention:
+                notes.append(
+                    f"Attention is priced as {self.recipe.attention}, but transformers' default "
+                    f"for this model is {stock}, which keeps more. If you run that, give "
+                    f"attention {stock}."
+                )
         return tuple(notes)
 
 
