@@ -21,6 +21,15 @@ struct Partial {
 /// [whether the lanes are swapped]
 using Beams = std::array<std::vector<Partial>, 2>;
 
+/// Among the fastest, in order. Equal blocks give equal sums in many orders, of which one is kept.
+void keep(std::vector<Partial>& kept, const Partial& found) {
+    if (kept.size() == beam && kept.back().step <= found.step) return;
+    const auto place = std::ranges::lower_bound(kept, found.step * (1 - 1e-12), {}, &Partial::step);
+    if (place != kept.end() && place->step <= found.step * (1 + 1e-12)) return;
+    kept.insert(place, found);
+    if (kept.size() > beam) kept.pop_back();
+}
+
 Beams advance(const Beams& from, const Offer& offer, const Paced& rest) {
     Beams next;
     for (bool is_swapped : {false, true}) {
@@ -29,18 +38,11 @@ Beams advance(const Beams& from, const Offer& offer, const Paced& rest) {
             for (const Partial& before : from[is_swapped]) {
                 for (const Deal& deal : offer.deals[swaps]) {
                     const Paced sum = before.sum + deal.time;
-                    next[is_swapped != swaps].push_back(
-                        {sum, (sum + rest).slower(), {&deal, is_swapped}, &before});
+                    keep(next[is_swapped != swaps],
+                         {sum, (sum + rest).slower(), {&deal, is_swapped}, &before});
                 }
             }
         }
-    }
-    for (std::vector<Partial>& own : next) {
-        std::ranges::stable_sort(own, {}, &Partial::step);
-        // Equal blocks give equal sums in many orders.
-        const auto is_alike = [](Seconds a, Seconds b) { return b - a <= 1e-12 * b; };
-        own.erase(std::ranges::unique(own, is_alike, &Partial::step).begin(), own.end());
-        own.resize(std::min(own.size(), beam));
     }
     return next;
 }

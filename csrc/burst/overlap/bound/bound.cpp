@@ -22,11 +22,13 @@ constexpr Effort rough{4, 0.15};
 constexpr std::pair<Effort, double> closer[] = {
     {{24, 0.06}, 0.04}, {{96, 0.03}, 0.08}, {{256, 0.02}, 0.12}};
 constexpr std::int64_t most_rough_work = 100'000'000, most_closer_work = 160'000'000;
+/// Once the gap is below this, each gets a quarter of that work.
+constexpr double fair_gap = 0.12;
 
 /// Where to start on the ladder, from the untightened bounds: those at the two paces, and the blend
 /// with the highest.
 Index first_rung(Seconds on_device, Seconds on_host, Blend best) {
-    if (on_device > 0.75 * on_host || best.backward_host < 0.85) return 3;
+    if (on_device > 0.8 * on_host || best.backward_host < 0.85) return 3;
     return on_device > 0.4 * on_host ? 7 : 8;
 }
 
@@ -85,6 +87,10 @@ class Bounder {
 
     bool is_met() const { return meets(known_, bound_); }
 
+    std::int64_t budget(std::int64_t most) const {
+        return known_ <= bound_ * (1 + fair_gap) ? most / 4 : most;
+    }
+
     RelaxedChain chain(Blend blend, Update update, const std::vector<bool>& kept) const {
         return {{step_, ceilings_, blend, update}, kept, work_};
     }
@@ -111,7 +117,7 @@ class Bounder {
 
     /// Likewise along the ladder, with tightened blocks.
     void climb(Index start) {
-        const std::int64_t cap = std::min(work_.spent() + most_rough_work, most_work);
+        const std::int64_t cap = std::min(work_.spent() + budget(most_rough_work), most_work);
         if (!rises_at(ladder[start], cap)) return;
         Index rung = start;
         while (rung + 1 < std::ssize(ladder) && rises_at(ladder[rung + 1], cap)) ++rung;
@@ -129,7 +135,7 @@ class Bounder {
     }
 
     void look_closer() {
-        const std::int64_t start = work_.spent(), cap = start + most_closer_work;
+        const std::int64_t start = work_.spent(), cap = start + budget(most_closer_work);
         for (const auto& [effort, gap] : closer) {
             if (work_.spent() >= cap || known_ <= bound_ * (1 + gap)) return;
             const bool is_first = work_.spent() == start;
