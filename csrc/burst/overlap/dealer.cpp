@@ -352,8 +352,10 @@ class Descent {
         const Index count = path.size(), fork_lane = branches_.fork_lane;
         if (lanes == branches_.whole) lanes = std::min(lanes, last_whole(best) + 2);
         tried_.lane = best.lane;
-        for (Index first = 0; first <= count; ++first) {
-            for (Index end = first; end <= count; ++end) {
+        const std::vector<Index> cuts = likely_cuts(path, best);
+        for (auto cut = cuts.begin(); cut != cuts.end(); ++cut) {
+            const Index first = *cut;
+            for (Index end : std::span(cut, cuts.end())) {
                 for (Index lane = 0; lane < lanes; ++lane) {
                     const bool is_new = end > first
                                             ? lane != fork_lane && lane != join_lane_
@@ -373,6 +375,22 @@ class Descent {
             }
         }
         return least < before;
+    }
+
+    /// Where a path may change lanes: at every other task and its end, and beside a change that it
+    /// has. Later rounds reach the rest.
+    std::vector<Index> likely_cuts(const std::vector<Index>& path, const Deal& deal) const {
+        const Index count = path.size();
+        const auto lane = [&](Index at) {
+            return at < 0 ? branches_.fork_lane : at < count ? deal.lane[path[at]] : join_lane_;
+        };
+        std::vector<Index> cuts;
+        for (Index at = 0; at <= count; ++at) {
+            const bool is_near = lane(at - 2) != lane(at - 1) || lane(at - 1) != lane(at) ||
+                                 lane(at) != lane(at + 1);
+            if (at % 2 == 0 || at == count || is_near) cuts.push_back(at);
+        }
+        return cuts;
     }
 
     /// The last whole lane in use. Of those after it, the first stands for all.
