@@ -183,6 +183,7 @@ class Stateful(Between):
     def __init__(self, function):
         super().__init__(lambda x: function(self, x))
         self.calls, self.kept, self.is_ready, self.losses = 0, None, False, []
+        self.scale, self.steps = torch.ones(()), nn.Buffer(torch.zeros(()))
 
 
 def counts(module, x):
@@ -199,6 +200,16 @@ def starts_once(module, x):
 def keeps_its_state(module, x):
     module.kept = x.detach()
     return x
+
+
+def replaces_a_buffer(module, x):
+    module.steps = module.steps + 1
+    return x * module.steps
+
+
+def decays(module, x):
+    module.scale = module.scale * 0.9
+    return x * module.scale
 
 
 def adds_a_loss(module, x):
@@ -219,6 +230,8 @@ def caches(module, x):
         (counts, "sets 'calls' to 2, so that each call depends"),
         (starts_once, "sets 'is_ready' to True"),
         (keeps_its_state, "stores a tensor in 'kept'"),
+        (replaces_a_buffer, "stores a tensor in 'steps'"),
+        (decays, "stores a tensor in 'scale'"),
         (adds_a_loss, "stores a tensor in 'losses'"),
     ],
 )

@@ -1,4 +1,4 @@
-"""What a forward pass writes to its modules' plain attributes. An exported pass writes none."""
+"""What a forward pass assigns to its modules' attributes. An exported pass assigns nothing."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -25,6 +25,17 @@ class Attributes:
             if torch.is_tensor(leaf) and all(leaf is not old for old in self._leaves.get(name, ()))
         ]
 
+    def replaced_tensors(self) -> list[torch.Tensor]:
+        now = {id(leaf) for _, value in _attributes(self._module) for leaf in tree_leaves(value)}
+        before = (leaf for leaves in self._leaves.values() for leaf in leaves)
+        return [leaf for leaf in before if torch.is_tensor(leaf) and id(leaf) not in now]
+
+    def remove_new(self) -> None:
+        """Export puts the others back by itself."""
+        for name in dict(_attributes(self._module)).keys() - self._leaves.keys():
+            path, _, attribute = name.rpartition(".")
+            delattr(self._module.get_submodule(path), attribute)
+
     def new_values(self) -> dict[str, Any]:
         return {
             name: value
@@ -45,6 +56,6 @@ def assign(module: nn.Module, values: dict[str, Any]) -> None:
 
 def _attributes(module: nn.Module) -> Iterator[tuple[str, Any]]:
     for path, part in module.named_modules():
-        for name, value in vars(part).items():
+        for name, value in (vars(part) | part._buffers).items():
             if name not in _OF_EVERY_MODULE:
                 yield f"{path}.{name}".removeprefix("."), value

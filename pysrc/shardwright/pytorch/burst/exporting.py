@@ -69,7 +69,7 @@ def export(
             name, value = next(iter((rewritten or written).items()))
             raise InputError(
                 f"it sets {name!r} to {value!r}, so that each call depends on the one before. "
-                "Keep that in a buffer, or set it outside forward."
+                "Keep that in a buffer that it changes in place, or set it outside forward."
             )
     return trace
 
@@ -98,8 +98,9 @@ def _export(
         written.update(before.new_values())
         kept = before.new_tensors()
         stored[:] = [(name, tensor.requires_grad) for name, tensor in kept]
-        return [*results, *(tensor for _, tensor in kept)]
+        return [*results, *(tensor for _, tensor in kept), *before.replaced_tensors()]
 
+    untouched = Attributes(module)
     try:
         with torch.inference_mode(False), torch.enable_grad():
             # Export takes one tensor that is passed twice for one input.
@@ -115,20 +116,23 @@ def _export(
             f"torch.export failed with {type(error).__name__}: {detail}. The module must run on "
             "these inputs, and its path must not depend on a tensor's values."
         ) from error
+    finally:
+        untouched.remove_new()
     return _without_stored(_rewritten(exported, module, frames[-1]), stored), written
 
 
 def _without_stored(trace: Trace, stored: Sequence[tuple[str, bool]]) -> Trace:
-    """The last outputs are what the pass stores on its modules, each with a name and whether it has
-    a gradient. Only a cache may be lost, or a weight that is worked out for the pass."""
-    count = len(trace.outputs) - len(stored)
-    outputs = trace.outputs[:count]
-    used = {*ancestors(outputs), *trace.state}
-    for (name, has_gradient), op in zip(stored, trace.outputs[count:], strict=True):
-        if not set(trace.inputs).isdisjoint(ancestors([op])) or (has_gradient and op not in used):
+    """The pass's own outputs are followed by what it stores on its modules, each with a name and
+    whether it has a gradient, and then by what those replace. Only a cache may be lost, or a weight
+    that is worked out for the pass."""
+    count = trace.frame.leaves.count(...)
+    outputs, rest = trace.outputs[:count], trace.outputs[count:]
+    used, changing = {*ancestors(outputs), *trace.state}, {*trace.inputs, *rest[len(stored) :]}
+    for (name, has_gradient), op in zip(stored, rest, strict=False):
+        if not changing.isdisjoint(ancestors([op])) or (has_gradient and op not in used):
             raise InputError(
                 f"it stores a tensor in {name!r}, which an exported pass would not fill. "
-                "Return it with the outputs, or copy it into a buffer."
+                "Return it with the outputs, or write it into a buffer with copy_."
             )
     return replace(trace, outputs=outputs)
 

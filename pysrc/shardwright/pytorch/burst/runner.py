@@ -71,8 +71,7 @@ class Runner:
             call = self._describe(frame, inputs, state)
             is_new = call not in self._programs
             program = self._programs.pop(call, None) or self._program(frame, inputs)
-        # Export may have changed the module's attributes.
-        self._programs[self._describe(frame, inputs, state) if is_new else call] = program
+        self._programs[call] = program
         if len(self._programs) > _KEPT_PROGRAMS:
             del self._programs[next(iter(self._programs))]
 
