@@ -151,3 +151,9 @@ def test_host_memory_is_a_second_limit():
 def test_bad_pins_are_explained(settings, message):
     with pytest.raises(sw.InputError, match=message):
         sw.plan_sharding(**LLAMA | settings)
+
+
+def test_under_a_cap_above_the_gpu_no_plan_is_said_to_fit():
+    job = {"gpus": 8, "global_batch": 64, "seq_len": 8192, "work_cap": 0}
+    above, below = (str(sw.plan_sharding("llama-3.1-8b", cap_gib=cap, **job)) for cap in (500, 60))
+    assert ("in cap" in above, "in cap" in below) == (True, False)

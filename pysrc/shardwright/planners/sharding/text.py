@@ -153,6 +153,6 @@ def _frontier(plan: Plan, frontier: Sequence[Point], baselines: Sequence[Point])
         )
         for point in points
     ]
-    fits = "fits" if plan.job.limits.cap_gib is None else "in cap"
+    fits = "in cap" if plan.memory_limit_bytes > plan.job.room.allocation_limit_bytes else "fits"
     columns = ("plan", "peak", "step", fits, *counts)
     return Section(title="Time against memory", columns=columns, rows=rows)
