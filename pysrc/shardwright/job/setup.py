@@ -65,7 +65,9 @@ class Setup(Given):
 
     @of_software
     def kernels(self) -> Kernels:
-        return kernels_of(self.recipe, self.framework.behaviour, masked=self.sdpa_is_masked())
+        recipe, behaviour = self.recipe, self.framework.behaviour
+        masked = behaviour.plain_ops and recipe.attention == "efficient" and self.sdpa_is_masked()
+        return kernels_of(recipe, behaviour, masked=masked)
 
     def sdpa_is_masked(self, seq_len: float = math.inf) -> bool:
         """Whether transformers gives SDPA a mask: for padding, or a window that `seq_len` fills."""

@@ -38,7 +38,7 @@ def kernels_of(recipe: Recipe, behaviour: Behaviour, *, masked: bool) -> Kernels
         deterministic=recipe.deterministic,
         recomputed=recipe.recomputed_modules,
         graphed=recipe.graphed,
-        masked_attention=behaviour.plain_ops and recipe.attention == "efficient" and masked,
+        masked_attention=masked,
     )
 
 

@@ -106,18 +106,23 @@ family(
     use_parallel_residual=True,
 )
 
-_QK_NORM: dict[str, Any] = {"qk_norm": flag("qk_layernorm"), "qk_norm_form": "layer"}
-_QK_NORM |= {"joined_queries": True}
-_MODEL = _MODEL.but(attention=_attention(**_QK_NORM, fused_qkv=True), places=_BEFORE)
+_PART_ROTARY: dict[str, Any] = {
+    "qk_norm": flag("qk_layernorm"),
+    "qk_norm_form": "layer",
+    "joined_queries": True,
+}
+_MODEL = _MODEL.but(attention=_attention(**_PART_ROTARY, fused_qkv=True), places=_BEFORE)
 family(
     "persimmon", "PersimmonForCausalLM", _MODEL, (4096, 36, 64, 262144, 16384), qk_layernorm=True
 )
-_MODEL = _GPTJ.but(attention=attention(True, **_QK_NORM), feed_forward=_mlp("intermediate_size"))
+_MODEL = _GPTJ.but(
+    attention=attention(True, **_PART_ROTARY), feed_forward=_mlp("intermediate_size")
+)
 family("phi", "PhiForCausalLM", _MODEL, (2048, 24, 32, 51200, 8192), hidden_act="gelu_new")
 
-_QK_NORM |= {"qk_norm_form": "layer_unbiased", "qk_norm_weights": "all"}
+_PART_ROTARY |= {"qk_norm_form": "layer_unbiased", "qk_norm_weights": "all"}
 _MODEL = Decoder(
-    _attention(False, qkv_bias=flag("use_qkv_bias"), kv_heads=kv_heads, **_QK_NORM),
+    _attention(False, qkv_bias=flag("use_qkv_bias"), kv_heads=kv_heads, **_PART_ROTARY),
     mlp(),
     "layer",
     when(flag("use_parallel_residual"), (1, 0), (1, 1)),

@@ -95,13 +95,13 @@ class LayerGraph(Displayed):
     @cached_property
     def mixing_layers(self) -> tuple[int, ...]:
         """The positions of those whose sizes show that they mix samples, but for a final loss."""
-        feeds: list[bool] = []
-        for layer, readers in zip(reversed(self.layers), reversed(self.consumers), strict=True):
-            feeds.append(layer.per_sample or any(feeds[len(self) - 1 - at] for at in readers))
+        feeds_samples = [layer.per_sample for layer in self.layers]
+        for position in reversed(range(len(self))):
+            feeds_samples[position] |= any(feeds_samples[at] for at in self.consumers[position])
         return tuple(
             position
             for position, layer in enumerate(self.layers)
-            if feeds[-1 - position]
+            if feeds_samples[position]
             and (layer.growth or not layer.per_sample)
             and any(self.layers[at].per_sample for at in layer.inputs)
         )

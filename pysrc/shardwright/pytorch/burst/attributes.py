@@ -33,8 +33,7 @@ class Attributes:
     def remove_new(self) -> None:
         """Export puts the others back by itself."""
         for name in dict(_attributes(self._module)).keys() - self._leaves.keys():
-            path, _, attribute = name.rpartition(".")
-            delattr(self._module.get_submodule(path), attribute)
+            delattr(*place_of(self._module, name))
 
     def new_values(self) -> dict[str, Any]:
         return {
@@ -50,8 +49,13 @@ def is_plain(value: object) -> bool:
 
 def assign(module: nn.Module, values: dict[str, Any]) -> None:
     for name, value in values.items():
-        path, _, attribute = name.rpartition(".")
-        setattr(module.get_submodule(path), attribute, value)
+        setattr(*place_of(module, name), value)
+
+
+def place_of(module: nn.Module, name: str) -> tuple[nn.Module, str]:
+    """The submodule that a dotted name leads to, and the name within it."""
+    path, _, attribute = name.rpartition(".")
+    return module.get_submodule(path), attribute
 
 
 def _attributes(module: nn.Module) -> Iterator[tuple[str, Any]]:

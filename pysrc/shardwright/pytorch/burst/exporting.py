@@ -12,7 +12,7 @@ from torch.export.graph_signature import InputKind
 from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
 
 from shardwright.errors import InputError
-from shardwright.pytorch.burst.attributes import Attributes, assign
+from shardwright.pytorch.burst.attributes import Attributes, assign, place_of
 from shardwright.pytorch.burst.ops import Op, ancestors
 from shardwright.pytorch.burst.rewriting import Rewriter
 
@@ -178,8 +178,7 @@ def _rewritten(exported: torch.export.ExportedProgram, module: nn.Module, frame:
         if spec.kind == InputKind.USER_INPUT:
             inputs.append(rewriter.add(op))
         elif spec.kind in (InputKind.PARAMETER, InputKind.BUFFER):
-            path, _, attribute = str(spec.target).partition(".")[2].rpartition(".")
-            name = first_names[id(getattr(module.get_submodule(path), attribute))]
+            name = first_names[id(getattr(*place_of(module, str(spec.target).partition(".")[2])))]
             if name not in state:
                 state[name] = rewriter.add(op)
             op = state[name]
